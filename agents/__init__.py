@@ -1,0 +1,18 @@
+"""The language-model policy, the algorithms that train it, and what they log."""
+
+from collab_rlhf.agents.groups import GRPO, RLOO
+from collab_rlhf.agents.metrics import MetricsCallback
+from collab_rlhf.agents.policy import LMPolicy
+from collab_rlhf.agents.ppo import TextPPO
+from collab_rlhf.agents.stock import A2C_SETTINGS, PPO_SETTINGS, with_kl
+
+__all__ = [
+    "A2C_SETTINGS",
+    "GRPO",
+    "PPO_SETTINGS",
+    "RLOO",
+    "LMPolicy",
+    "MetricsCallback",
+    "TextPPO",
+    "with_kl",
+]

@@ -1,0 +1,249 @@
+"""What the fast agents share: SB3's interface, around batches of whole responses."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import FloatSchedule
+from torch import Tensor
+
+from collab_rlhf.agents import maths
+from collab_rlhf.agents.metrics import MetricsCallback, with_metrics
+from collab_rlhf.agents.policy import LMPolicy
+from collab_rlhf.agents.replay import lanes_of, replay
+from collab_rlhf.agents.rollout import Piece, Rollout, pieces, reference_log_probs
+from collab_rlhf.agents.settings import AgentSettings, PPOSettings
+from collab_rlhf.devices import resolve_device
+from collab_rlhf.errors import CollabError, InputError, JudgeError, unknown
+from collab_rlhf.sampling import generate
+from collab_rlhf.settings import build, setting_names
+from collab_rlhf.tokens import PAD, padded, unpadded
+
+
+class TextAgent(OnPolicyAlgorithm, AgentSettings):  # type: ignore[misc]
+    """Generates a batch, has the environment judge it, and takes clipped policy-gradient steps.
+
+    A subclass says what the advantages are. `**settings` are the fields of its `settings_class`.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LMPolicy": LMPolicy}
+    settings_class: ClassVar[type[AgentSettings]] = AgentSettings
+    policy: LMPolicy
+    rollout: Rollout
+    __repr__ = object.__repr__
+
+    def __init__(
+        self,
+        policy: str | type[LMPolicy] = "LMPolicy",
+        env: GymEnv | str | None = None,
+        *,
+        policy_kwargs: dict[str, Any] | None = None,
+        tensorboard_log: str | None = None,
+        stats_window_size: int = 100,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        **settings: Any,
+    ) -> None:
+        if isinstance(policy, str) and policy not in self.policy_aliases:
+            raise unknown("policy", policy, self.policy_aliases)
+        super().__init__(
+            policy,
+            gym.make(env) if isinstance(env, str) else env,  # type: ignore[arg-type]
+            learning_rate=0.0,
+            n_steps=1,
+            gamma=1.0,
+            gae_lambda=1.0,
+            ent_coef=0.0,
+            vf_coef=0.0,
+            max_grad_norm=0.0,
+            use_sde=False,
+            sde_sample_freq=-1,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log and str(tensorboard_log),
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=resolve_device(device),
+            _init_setup_model=False,
+        )
+        if self.env is not None:
+            task = lanes_of(self.env)[0].wrapper.text_env.task
+            # A task may set a critic's options, which an agent with no critic passes over.
+            others = set(setting_names(PPOSettings)) - set(setting_names(self.settings_class))
+            settings = {k: v for k, v in task.agent.items() if k not in others} | settings
+            self.policy_kwargs = task.policy | self.policy_kwargs
+        vars(self).update(vars(build(self.settings_class, settings, type(self).__name__)))
+        if self.n_episodes % self.group_size:
+            raise InputError(
+                f"n_episodes ({self.n_episodes}) must be a multiple of group_size "
+                f"({self.group_size})."
+            )
+        # Each rollout's randomness comes from this and its number, so a resumed run repeats it.
+        self.entropy = int(torch.randint(2**62, ())) if seed is None else seed
+        self.n_rollouts = 0
+        if _init_setup_model:
+            self._setup_model()
+
+    @abstractmethod
+    def targets(self, rollout: Rollout) -> dict[str, Tensor]:
+        """Per token: `advantages`, and whatever else `extra_losses` reads."""
+
+    def extra_losses(self, piece: Piece, hidden: Tensor, log_probs: Tensor) -> dict[str, Tensor]:
+        """Per token, by name. The one called `loss` is added to the clipped surrogate."""
+        return {}
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3, whole rollouts are taken until `total_timesteps` tokens have been written."""
+        if self.env is None or total_timesteps < 1:
+            raise InputError("learn() needs an environment, and 1 step or more.")
+        logs = self.tensorboard_log is not None
+        every = MetricsCallback.EVERY * logs if self.eval_every is None else self.eval_every
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps,
+            with_metrics(callback, every),
+            reset_num_timesteps,
+            tb_log_name or type(self).__name__,
+            progress_bar,
+        )
+        callback.on_training_start(locals(), globals())
+        try:
+            while self.num_timesteps < total_timesteps and self.collect(callback):
+                self.train()
+                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                if log_interval and self.n_rollouts % log_interval == 0:
+                    self.dump_logs(self.n_rollouts)
+        except JudgeError as error:
+            if not logs:
+                raise
+            self.save(path := Path(self.logger.get_dir() or ".", "stopped.zip"))
+            raise JudgeError(f"{error} The agent is saved in {path}.") from error
+        callback.on_training_end()
+        return self
+
+    def collect(self, callback: BaseCallback) -> bool:
+        """Fill `self.rollout`. False if a callback stopped training."""
+        assert self.env is not None
+        callback.on_rollout_start()
+        policy, lanes = self.policy, lanes_of(self.env)
+        self._random = random = np.random.default_rng([self.entropy, self.n_rollouts])
+        openings = []
+        for group in range(self.n_episodes // self.group_size):
+            opening = lanes[group % len(lanes)].wrapper.text_env.draw(random)
+            openings += [opening] * self.group_size
+        written = generate(
+            policy.snapshot(),
+            padded([opening.ids for opening in openings], left=True),
+            policy.text.max_new_tokens,
+            policy.sampling,
+            torch.Generator(self.device).manual_seed(int(random.integers(2**62))),
+            softmax_samples=self.softmax_samples,
+            cuda_graphs=self.cuda_graphs,
+        )
+
+        rewards = np.zeros(written.responses.shape, dtype=np.float32)
+        played = np.zeros(written.responses.shape, dtype=bool)
+        waiting = []
+        for step in replay(lanes, openings, unpadded(written.responses), self.group_size):
+            rewards[step.episode, step.index], played[step.episode, step.index] = step.reward, True
+            self.num_timesteps += 1
+            self._update_info_buffer([step.info])
+            waiting.append(step)
+            if self.num_timesteps % self.n_envs == 0:  # callbacks count n_envs steps a call
+                _, _, paid, dones, infos = zip(*waiting, strict=True)
+                callback.update_locals(
+                    {"rewards": np.array(paid), "dones": np.array(dones), "infos": list(infos)}
+                )
+                waiting.clear()
+                if not callback.on_step():
+                    return False
+        if not np.isfinite(rewards).all():
+            raise CollabError("A wrapper around the environment gave a reward that is not finite.")
+        written.responses.masked_fill_(~torch.from_numpy(played).to(self.device), PAD)
+
+        reference = reference_log_probs(
+            policy.views.reference, written, policy.sampling, self.micro_batch_size
+        )
+        self.rollout = Rollout(written, torch.from_numpy(rewards).to(self.device), reference)
+        with torch.no_grad():
+            self.rollout.targets = self.targets(self.rollout)
+        callback.on_rollout_end()
+        return True
+
+    def train(self) -> None:
+        optimizer, rollout = self.policy.optimizer, self.rollout
+        self._update_learning_rate(optimizer)
+        clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
+        history = defaultdict(list)
+        for _ in range(self.n_epochs):
+            order = torch.from_numpy(self._random.permutation(self.n_episodes)).to(self.device)
+            for rows in order.split(self.batch_size):
+                figures = self.accumulate_gradient(rows, clip_range)
+                parameters = self.policy.parameters()
+                norm = torch.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
+                if not (norm + figures["loss"]).isfinite():
+                    optimizer.zero_grad()
+                    raise CollabError(
+                        f"The loss is not finite at step {self.num_timesteps}, so the weights were "
+                        "left as they were. Lower learning_rate, or the size of the reward."
+                    )
+                optimizer.step()
+                optimizer.zero_grad()
+                for name, value in (figures | {"gradient_norm": norm}).items():
+                    history[name].append(value)
+            self._n_updates += 1
+
+        kl = float(rollout.log_ratios.sum(1).mean())
+        logged = {name: float(torch.stack(values).mean()) for name, values in history.items()}
+        logged |= {"kl": kl, "kl_coef": self.kl_coef, "clip_range": clip_range}
+        logged["entropy_loss"] = float(rollout.written.log_probs[rollout.mask].mean())
+        for name, figure in logged.items():
+            self.logger.record(f"train/{name}", figure)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if self.kl_target is not None:
+            self.kl_coef = maths.steered(self.kl_coef, kl, self.kl_target)
+        self.n_rollouts += 1
+
+    def accumulate_gradient(self, rows: Tensor, clip_range: float) -> dict[str, Tensor]:
+        """The gradient of one minibatch's loss, a mean over its tokens, and figures to log."""
+        rollout, written, backbone = self.rollout, self.rollout.written, self.policy.views.trained
+        token_count = rollout.mask[rows].sum()
+        means: dict[str, Tensor] = {}
+        for piece in pieces(written, rows, self.micro_batch_size):
+            mask = piece.responses != PAD
+            hidden = piece.hidden(backbone)
+            log_probs = piece.log_probs(backbone, hidden, self.policy.sampling, written.support)
+            log_ratios = (log_probs - piece.of(written.log_probs)) * mask
+            advantages = piece.of(rollout.targets["advantages"])
+            surrogate = maths.clipped_loss(log_ratios, advantages, clip_range)
+            terms = self.extra_losses(piece, hidden, log_probs)
+            terms |= {
+                "loss": surrogate + terms.get("loss", 0),
+                "policy_gradient_loss": surrogate,
+                "approx_kl": maths.k3(-log_ratios),
+                "clip_fraction": log_ratios.expm1().abs() > clip_range,
+            }
+            shares = {name: (term * mask).sum() / token_count for name, term in terms.items()}
+            shares["loss"].backward()
+            means = {name: means.get(name, 0) + share.detach() for name, share in shares.items()}
+        return means
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "rollout", "_random"]

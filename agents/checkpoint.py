@@ -1,0 +1,68 @@
+"""One safetensors file with all that a run needs to go on. Opening it executes nothing."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from torch import Tensor
+
+from collab_rlhf import files
+from collab_rlhf.errors import CollabError, InputError
+from collab_rlhf.settings import check_version
+
+FORMAT_VERSION = 1
+COUNTERS = ("num_timesteps", "_n_updates", "n_rollouts", "entropy", "kl_coef")
+
+
+def _rewards(agent: BaseAlgorithm) -> list[Any]:
+    assert agent.env is not None
+    return agent.env.get_attr("scorer")
+
+
+def progress_of(agent: BaseAlgorithm) -> dict[str, Any]:
+    """All but the tensors. It holds between rollouts, not in the middle of one."""
+    return {
+        "version": FORMAT_VERSION,
+        "counters": {name: getattr(agent, name) for name in COUNTERS if hasattr(agent, name)},
+        "rewards": [reward.state() for reward in _rewards(agent)],
+    }
+
+
+def save_checkpoint(agent: BaseAlgorithm, path: Path, progress: dict[str, Any]) -> None:
+    tensors = {f"policy/{name}": value for name, value in agent.policy.state_dict().items()}
+    for index, moments in agent.policy.optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer/{index}/{name}": torch.as_tensor(v) for name, v in moments.items()}
+    try:
+        with files.replacing(path) as draft:
+            safetensors.torch.save_file(tensors, draft, {"progress": json.dumps(progress)})
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CollabError(f"Cannot write {path}: {error}. Any earlier one is whole.") from None
+
+
+def read_checkpoint(path: Path, part: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors of the `policy` or the `optimizer`, and the progress."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            progress = json.loads((file.metadata() or {}).get("progress", "{}"))
+            check_version(progress.get("version"), FORMAT_VERSION, path)
+            names = [name for name in file.keys() if name.startswith(f"{part}/")]  # noqa: SIM118
+            return {n.partition("/")[2]: file.get_tensor(n).clone() for n in names}, progress
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read the checkpoint {path}: {error}") from None
+
+
+def load_checkpoint(agent: BaseAlgorithm, path: Path) -> None:
+    weights, progress = read_checkpoint(path, "policy")
+    agent.policy.load_state_dict(weights)
+    optimizer = agent.policy.optimizer.state_dict() | {"state": {}}
+    for key, value in read_checkpoint(path, "optimizer")[0].items():
+        index, name = key.split("/")
+        optimizer["state"].setdefault(int(index), {})[name] = value
+    agent.policy.optimizer.load_state_dict(optimizer)
+    vars(agent).update({k: v for k, v in progress["counters"].items() if k in COUNTERS})
+    for reward, state in zip(_rewards(agent), progress["rewards"], strict=True):
+        reward.load_state(state)

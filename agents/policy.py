@@ -1,0 +1,230 @@
+"""An SB3 actor-critic policy on a Transformers backbone."""
+
+import weakref
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.distributions import CategoricalDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import Schedule
+from torch import Tensor, nn
+
+from collab_rlhf import models
+from collab_rlhf.agents.stepwise import Follower, shared_hidden, steps_taken
+from collab_rlhf.backbone import Backbone, find_blocks, load_backbone
+from collab_rlhf.devices import Precision
+from collab_rlhf.envs.spaces import TokenSpace
+from collab_rlhf.errors import InputError
+from collab_rlhf.layers import for_inference
+from collab_rlhf.sampling import choose
+from collab_rlhf.settings import Checked, Count, Positive, build
+
+
+@dataclass(frozen=True)
+class PolicySettings(Checked):
+    """What `policy_kwargs` takes, beside SB3's `optimizer_class` and `optimizer_kwargs`."""
+
+    model: models.ModelName | None = None  # the environment's, or one with its vocabulary
+    train_blocks: Count | Literal["all"] = 2  # counted from the top
+    temperature: Positive = 1.0
+    top_k: Count | None = None
+    precision: Precision = "auto"
+
+
+class Views(NamedTuple):
+    """The policy and the frozen model that it started from. They share a trunk."""
+
+    trained: Backbone
+    reference: Backbone
+
+
+class Decision(NamedTuple):
+    observations: Tensor
+    actions: Tensor
+    log_probs: Tensor
+    allowed: Tensor | None  # the top k
+
+
+class LMPolicy(ActorCriticPolicy):
+    """A language model's top blocks, and a value head.
+
+    Only these are the policy's own, so only these are trained, moved and saved. The rest of
+    the model is frozen, and shared with every other user in the process.
+    """
+
+    # `with_kl` wraps an environment, which SB3 never tells who is acting in it.
+    last_to_act: ClassVar["weakref.ref[LMPolicy] | None"] = None
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        use_sde: bool = False,
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(action_space, TokenSpace) or use_sde:
+            raise InputError("LMPolicy acts in CollabRLHF-v0, with its action space and no gSDE.")
+        self.text = action_space.text
+        if observation_space != self.text.observation_space():
+            raise InputError("LMPolicy reads token ids: remove the wrapper that changes them.")
+        self.settings = build(PolicySettings, settings, "policy")
+        self.model_name = models.canonical(self.settings.model or self.text.model)
+        ours, theirs = map(models.load_tokenizer, (self.model_name, self.text.model))
+        if ours is not theirs and ours.get_vocab() != theirs.get_vocab():
+            raise InputError(
+                f"The vocabulary of {self.model_name!r} is not that of the environment's model, "
+                f"{self.text.model!r}. Pass model= to gym.make instead."
+            )
+        self.sampling = self.text.sampling(self.settings.temperature, self.settings.top_k)
+        if optimizer_kwargs is None and optimizer_class in (torch.optim.Adam, torch.optim.AdamW):
+            optimizer_kwargs = {"fused": True}
+        super().__init__(
+            observation_space,
+            action_space,
+            lr_schedule,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=optimizer_kwargs,
+        )
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        """In place of SB3's networks, and of its initialisation, which would wipe the weights."""
+        model = models.load_language_model(self.model_name)
+        count = self.settings.train_blocks
+        self.blocks = nn.ModuleList(list(find_blocks(model))[0 if count == "all" else -count :])
+        self.blocks.requires_grad_(True)
+        for parameter in self.blocks.parameters():
+            parameter.data = parameter.data.clone()  # lets go of the checkpoint's mapped file
+        self.value_net = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
+        nn.init.zeros_(self.value_net.weight)
+        nn.init.zeros_(self.value_net.bias)
+        self.optimizer = self.optimizer_class(
+            self.parameters(), **{"lr": lr_schedule(1), **self.optimizer_kwargs}
+        )
+        self._views: Views | None = None
+        self._weights_changed()
+        self.optimizer.register_step_post_hook(self._weights_changed)
+        self.register_load_state_dict_post_hook(LMPolicy._weights_changed)
+
+    def _weights_changed(self, *_: Any) -> None:
+        self._snapshot: Backbone | None = None
+        self._followers: dict[Backbone, Follower] = {}
+        self._stamp = [parameter._version for parameter in self.blocks.parameters()]
+        self.decision: Decision | None = None
+
+    @property
+    def views(self) -> Views:
+        """Built on first use, because SB3 chooses the device after it builds a policy."""
+        if self._views is None or self._views.trained.compute.device != self.device:
+            compute = models.compute_for(self.model_name, self.device, self.settings.precision)
+            base = load_backbone(self.model_name, compute)
+            frozen = base.blocks[-len(self.blocks) :]
+            self._views = Views(base.with_top(list(self.blocks)), base.with_top(frozen))
+            self._weights_changed()
+        return self._views
+
+    def snapshot(self) -> Backbone:
+        """The policy as it is now, packed for generation."""
+        reference = self.views.reference
+        if self._stamp != [parameter._version for parameter in self.blocks.parameters()]:
+            self._weights_changed()  # edited in place
+        if self._snapshot is None:
+            top = [for_inference(block, reference.compute) for block in self.blocks]
+            self._snapshot = load_backbone(self.model_name, reference.compute).with_top(top)
+        return self._snapshot
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout stays off, or the probability ratio would not start at 1."""
+        return super().train(False)
+
+    def values_of(self, hidden: Tensor) -> Tensor:
+        # At unit length, a step of the value head means the same for every model.
+        return self.value_net(nn.functional.normalize(hidden, dim=-1) * hidden.shape[-1] ** 0.5)
+
+    def _hidden(self, observations: Any, backbone: Backbone | None = None) -> Tensor:
+        observations = observations.long()
+        if torch.is_grad_enabled():
+            return shared_hidden(backbone or self.views.trained, observations, self.text)
+        backbone = backbone or self.snapshot()
+        if backbone not in self._followers:
+            self._followers[backbone] = Follower(backbone, self.text)
+        return self._followers[backbone].hidden(observations)
+
+    def _logits(self, observations: Any, hidden: Tensor) -> Tensor:
+        steps = steps_taken(observations, self.text)
+        return self.views.trained.head.logits(hidden, steps, self.sampling)
+
+    def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        hidden = self._hidden(obs)
+        logits = self._logits(obs, hidden)
+        if deterministic:
+            log_probs, actions = self._cut(logits).log_softmax(-1).max(-1)
+            support = None
+        else:
+            actions, log_probs, support = choose(logits, self.sampling.top_k, 0, None)
+        self.decision = Decision(obs, actions, log_probs, support and support.ids)
+        LMPolicy.last_to_act = weakref.ref(self)
+        return actions, self.values_of(hidden), log_probs
+
+    @torch.no_grad()
+    def log_ratios(self, decision: Decision) -> Tensor:
+        """log policy − log reference for each action, both as they would be sampled."""
+        observations, actions = decision.observations, decision.actions[:, None]
+        logits = self._logits(observations, self._hidden(observations, self.views.reference))
+        among = logits if decision.allowed is None else logits.gather(1, decision.allowed)
+        return decision.log_probs - (logits.gather(1, actions)[:, 0] - among.logsumexp(1))
+
+    def _cut(self, logits: Tensor, actions: Tensor | None = None) -> Tensor:
+        """Keep the top k, and any action taken, which may have left them since it was sampled."""
+        if (top_k := self.sampling.top_k) is None:
+            return logits
+        kept = logits.topk(min(top_k, logits.shape[1])).indices
+        kept = kept if actions is None else torch.cat([kept, actions[:, None]], 1)
+        return logits + torch.full_like(logits, -torch.inf).scatter_(1, kept, 0.0)
+
+    def evaluate_actions(self, obs: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        hidden, actions = self._hidden(obs), actions.long().flatten()
+        log_probs = self._cut(self._logits(obs, hidden), actions).log_softmax(-1)
+        entropy = -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(-1)
+        return self.values_of(hidden), log_probs.gather(1, actions[:, None])[:, 0], entropy
+
+    def get_distribution(self, obs: Any) -> CategoricalDistribution:
+        logits = self._cut(self._logits(obs, self._hidden(obs)))
+        return CategoricalDistribution(self.text.vocabulary).proba_distribution(logits)
+
+    def predict_values(self, obs: Any) -> Tensor:
+        return self.values_of(self._hidden(obs))
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        logits = self._logits(observation, self._hidden(observation))
+        if deterministic:
+            return logits.argmax(-1)
+        return choose(logits, self.sampling.top_k, 0, None)[0]
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return asdict(self.settings) | {
+            "observation_space": self.observation_space,
+            "action_space": self.action_space,
+            "lr_schedule": self._dummy_schedule,
+            "optimizer_class": self.optimizer_class,
+            "optimizer_kwargs": self.optimizer_kwargs,
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy finds the shared frozen model for itself."""
+        return super().__getstate__() | {"_views": None, "_snapshot": None, "_followers": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.optimizer.register_step_post_hook(self._weights_changed)
+
+    def plain_model(self) -> Any:
+        """The trained model as Transformers alone would hold it, in fp32 on the CPU."""
+        model = models.load_plain(self.model_name, models.language_model_class(self.model_name))
+        top = list(find_blocks(model))[-len(self.blocks) :]
+        nn.ModuleList(top).load_state_dict(self.blocks.state_dict())
+        return model

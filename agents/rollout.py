@@ -1,0 +1,86 @@
+"""A batch of finished episodes, and the pieces in which it goes through a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from collab_rlhf.backbone import Backbone
+from collab_rlhf.head import Sampling, Support
+from collab_rlhf.sampling import Generation, token_log_probs
+from collab_rlhf.tokens import PAD, longest, similar_lengths
+
+# Tokens in one forward pass, and how unequal its rows may be. A GPU minds padding less.
+PIECES = {"cpu": (2048, 0.3), "cuda": (8192, 4.0)}
+
+
+@dataclass
+class Piece:
+    """Some rows of a generation, with their responses' shared padding cut off."""
+
+    written: Generation
+    rows: Tensor
+
+    def __post_init__(self) -> None:
+        self.length = longest(self.written.responses[self.rows])
+        self.responses = self.of(self.written.responses)
+
+    def of(self, record: Tensor) -> Tensor:
+        return record[self.rows, : self.length]
+
+    def hidden(self, backbone: Backbone) -> Tensor:
+        trunk = None if self.written.trunk is None else self.written.trunk[self.rows]
+        return backbone.hidden(self.written.prompts[self.rows], self.responses, trunk)
+
+    def log_probs(
+        self, backbone: Backbone, hidden: Tensor, sampling: Sampling, support: Support | None
+    ) -> Tensor:
+        support = support and Support(self.of(support.ids), self.of(support.offsets))
+        return token_log_probs(backbone, hidden, self.responses, sampling, support)
+
+
+def pieces(
+    written: Generation, rows: Tensor | None = None, size: int | None = None
+) -> Iterator[Piece]:
+    """`rows`, or all, in pieces of similar length, of at most `size` rows each."""
+    device = written.responses.device
+    rows = torch.arange(len(written.responses), device=device) if rows is None else rows
+    lengths = (written.prompts[rows] != PAD).sum(1) + (written.responses[rows] != PAD).sum(1)
+    for batch in similar_lengths(lengths.tolist(), *PIECES[device.type]):
+        for part in rows[batch].split(size or len(batch)):
+            yield Piece(written, part)
+
+
+@torch.no_grad()
+def reference_log_probs(
+    reference: Backbone, written: Generation, sampling: Sampling, size: int | None = None
+) -> Tensor:
+    """Over the whole vocabulary; under top-k, over the tokens that the policy could choose."""
+    support = written.support if sampling.top_k is not None else None
+    log_probs = torch.zeros_like(written.log_probs)
+    for piece in pieces(written, size=size):
+        hidden = piece.hidden(reference)
+        log_probs[piece.rows, : piece.length] = piece.log_probs(
+            reference, hidden, sampling, support
+        )
+    return log_probs
+
+
+@dataclass
+class Rollout:
+    """Everything is [responses, length], and 0 past a response's end."""
+
+    written: Generation
+    rewards: Tensor  # the environment's, with no KL
+    reference_log_probs: Tensor
+    targets: dict[str, Tensor] = field(default_factory=dict)  # advantages, and a critic's returns
+
+    @property
+    def mask(self) -> Tensor:
+        return self.written.responses != PAD
+
+    @property
+    def log_ratios(self) -> Tensor:
+        """log policy − log reference. A response's sum estimates its KL."""
+        return (self.written.log_probs - self.reference_log_probs) * self.mask

@@ -1,0 +1,92 @@
+"""Running a backbone one token at a time, with a key and value cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, EncoderDecoderCache
+
+from collab_rlhf.backbone import Backbone, positions_of
+from collab_rlhf.caches import new_cache
+from collab_rlhf.tokens import PAD
+
+
+class Decoding:
+    """A batch of responses being written. `hidden` is the state that chooses each next token.
+
+    With `static`, a step has fixed shapes and never waits for the host, which a GPU wants.
+    Without it, attention reads only the filled cache and rows can leave, which suits a CPU.
+    """
+
+    hidden: Tensor
+    trunk: Tensor | None  # the trunk's output for the tokens just read
+
+    def __init__(
+        self, backbone: Backbone, context: Tensor, room: int, *, static: bool = False
+    ) -> None:
+        """Read `context`, left-padded prompts, and leave room for `room` more tokens."""
+        self.backbone, self.static = backbone, static
+        self.cross_inputs: dict[str, Tensor] = {}
+        encoded = None
+        if backbone.encoder is not None:
+            with torch.no_grad(), backbone.compute.autocast():
+                encoded, mask = backbone.encode(context)
+            self.cross_inputs = {"encoder_hidden_states": encoded, "encoder_attention_mask": mask}
+            context = context.new_full((len(context), 1), backbone.start_token)
+
+        self.length = context.shape[1]
+        self.mask = torch.nn.functional.pad(context != PAD, (0, room), value=True)
+        self.cache: Any = new_cache(backbone.config, self.length + room, static=static)
+        if encoded is not None:
+            self.cache = EncoderDecoderCache(self.cache, DynamicCache(config=backbone.config))
+        positions = positions_of(context != PAD)
+        self._read(context.clamp(min=0), positions)
+        self.position = positions[:, -1:].clone()
+        if encoded is not None:
+            self.trunk = encoded
+
+    @torch.no_grad()
+    def _read(self, tokens: Tensor, positions: Tensor) -> None:
+        inputs = self.cross_inputs or {
+            "attention_mask": self.mask if self.static else self.mask[:, : self.length],
+            "position_ids": positions,
+        }
+        with self.backbone.compute.autocast():
+            states = self.backbone.decoder(
+                input_ids=tokens, cache=self.cache, use_cache=True, **inputs
+            )[0]
+        self.hidden, self.trunk = states[:, -1].float(), self.backbone.trunk.take()
+
+    def step(self, tokens: Tensor) -> None:
+        self.length += 1
+        self.position += 1
+        self._read(tokens[:, None], self.position)
+
+    def keep(self, rows: Tensor) -> None:
+        """Go on with these rows alone. A row may be named more than once."""
+        self.cache.reorder_cache(rows)
+        self.mask, self.position = self.mask[rows], self.position[rows]
+        self.cross_inputs = {name: value[rows] for name, value in self.cross_inputs.items()}
+        self.hidden = self.hidden[rows]
+        self.trunk = None if self.trunk is None else self.trunk[rows]
+
+
+class GraphedDecoding(Decoding):
+    """Static decoding whose step is captured once as a CUDA graph, then replayed."""
+
+    def __init__(self, backbone: Backbone, context: Tensor, room: int) -> None:
+        super().__init__(backbone, context, room, static=True)
+        self.tokens: Tensor | None = None
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def step(self, tokens: Tensor) -> None:
+        if self.tokens is None:  # kernels must have run once before a capture
+            self.tokens = tokens.clone()
+            super().step(self.tokens)
+            return
+        self.tokens.copy_(tokens)
+        if self.graph is None:
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph):  # records the step without running it
+                super().step(self.tokens)
+        self.graph.replay()

@@ -1,0 +1,29 @@
+"""Errors whose message is written for the user; the command line prints them with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CollabError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class InputError(CollabError, ValueError):
+    """A setting, file or model name cannot be used."""
+
+
+class JudgeError(CollabError, RuntimeError):
+    """A judge keeps failing, so its reward cannot be trusted."""
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among `choices`."""
+    choices = sorted(choices)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return InputError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -1,0 +1,91 @@
+"""Settings as dataclasses: checked when built, and read from TOML."""
+
+import dataclasses
+import functools
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+import pydantic
+from pydantic import Field
+
+from collab_rlhf.errors import InputError, unknown
+
+T = TypeVar("T")
+
+Count = Annotated[int, Field(ge=1)]
+NonNegativeInt = Annotated[int, Field(ge=0)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+@functools.cache
+def _validators(cls: type) -> dict[str, pydantic.TypeAdapter]:
+    hints = get_type_hints(cls, include_extras=True)
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+    return {
+        # Inside a tuple, any annotation accepts the config.
+        field.name: pydantic.TypeAdapter(tuple[hints[field.name]], config=config)  # type: ignore[valid-type]
+        for field in dataclasses.fields(cls)
+        if field.init
+    }
+
+
+class Checked:
+    """Base for a dataclass whose annotations are enforced when it is built."""
+
+    def __post_init__(self) -> None:
+        cls: type = type(self)
+        for name, validator in _validators(cls).items():
+            value = getattr(self, name)
+            try:
+                (checked,) = validator.validate_python((value,))
+            except pydantic.ValidationError as error:
+                cause = error.errors()[0]["msg"]
+                raise InputError(f"{name} cannot be {value!r:.80}: {cause}.") from None
+            object.__setattr__(self, name, checked)
+
+
+def setting_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls) if field.init]
+
+
+def build(cls: type[T], values: Mapping[str, Any], what: str) -> T:
+    """The dataclass `cls` from a user's keys; `what` names it in errors."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"{what} must be a table of settings, not {values!r:.80}.")
+    for key in values:
+        if key not in setting_names(cls):
+            raise unknown(f"{what} setting", key, setting_names(cls))
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        has_default = (field.default, field.default_factory) != (dataclasses.MISSING,) * 2
+        if field.init and not has_default and field.name not in values:
+            raise InputError(f"{what} needs the setting {field.name!r}.")
+    return cls(**values)
+
+
+def check_version(found: object, supported: int, source: object) -> None:
+    """Refuse a stored format that this release does not know."""
+    if found != supported:
+        raise InputError(
+            f"{source} has format version {found!r}; this release reads version {supported}."
+        )
+
+
+def read_toml(path: Path, version: int) -> dict[str, Any]:
+    """A TOML file's keys. A file that states no version is taken as the current one."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    check_version(table.pop("version", version), version, path)
+    return table
+
+
+def beside(folder: Path, name: str) -> str:
+    """A name from a file in `folder`: the path that it points to there, or else a hub name."""
+    path = folder / Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name

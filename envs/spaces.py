@@ -1,0 +1,36 @@
+"""The environment's spaces. SB3 shows a policy nothing else, so they name the model too."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from collab_rlhf.head import Sampling
+from collab_rlhf.tokens import PAD
+
+
+@dataclass(frozen=True)
+class TextSpec:
+    """Whose tokens the actions are, and how long a prompt and a response may be."""
+
+    model: str
+    vocabulary: int
+    end_tokens: tuple[int, ...]
+    max_prompt_tokens: int
+    keep: Literal["start", "end"]  # of a longer prompt
+    min_new_tokens: int
+    max_new_tokens: int
+
+    def sampling(self, temperature: float = 1.0, top_k: int | None = None) -> Sampling:
+        return Sampling(temperature, top_k, self.min_new_tokens, self.end_tokens)
+
+    def observation_space(self) -> spaces.Box:
+        length = self.max_prompt_tokens + self.max_new_tokens
+        return spaces.Box(PAD, self.vocabulary - 1, (length,), np.int64)
+
+
+class TokenSpace(spaces.Discrete):
+    def __init__(self, text: TextSpec) -> None:
+        super().__init__(text.vocabulary)
+        self.text = text

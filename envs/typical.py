@@ -1,0 +1,40 @@
+"""The base model's own responses, from which a reward takes its scale."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from collab_rlhf import files, models
+from collab_rlhf.backbone import load_backbone
+from collab_rlhf.envs.text_env import TextEnv
+from collab_rlhf.rewards.judge import Sample
+
+COUNT = 256
+BATCH = 64
+SEED = 0  # never the run's seed: a text gets one reward in every run
+
+
+@dataclass(frozen=True, eq=False)
+class TypicalResponses:
+    """Sampled on first use, then read from the cache on disk."""
+
+    env: TextEnv
+    device: str
+
+    def __call__(self) -> list[Sample]:
+        random, codec, model = np.random.default_rng(SEED), self.env.codec, self.env.text.model
+        openings = [self.env.draw(random) for _ in range(COUNT)]
+
+        def respond() -> list[str]:
+            backbone = load_backbone(model, models.compute_for(model, self.device, "auto"))
+            generator = torch.Generator(backbone.compute.device).manual_seed(SEED)
+            batches = (openings[start : start + BATCH] for start in range(0, COUNT, BATCH))
+            return [s.response for b in batches for s in codec.respond(backbone, b, generator)[1]]
+
+        key = [models.revision(model), self.env.text, [opening.ids for opening in openings]]
+        responses = files.cached("typical", key, respond)
+        return [
+            replace(codec.sample(opening, []), response=response)
+            for opening, response in zip(openings, responses, strict=True)
+        ]

@@ -1,0 +1,1 @@
+"""The command line, runs and their reports, and short scripts to copy."""

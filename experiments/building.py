@@ -1,0 +1,121 @@
+"""From a run's settings to its environment and its agent."""
+
+import dataclasses
+import inspect
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import stable_baselines3 as sb3
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from collab_rlhf import ENV_ID, agents
+from collab_rlhf.agents.base import TextAgent
+from collab_rlhf.agents.policy import PolicySettings
+from collab_rlhf.agents.stock import KL_COEF
+from collab_rlhf.devices import resolve_device
+from collab_rlhf.envs import make_env
+from collab_rlhf.envs.tasks import REWARD_NAMES, built_in_tasks
+from collab_rlhf.errors import InputError, unknown
+from collab_rlhf.experiments.options import Job, RunSettings
+from collab_rlhf.rewards.functions import import_named
+from collab_rlhf.settings import beside, build, setting_names
+
+AGENTS: dict[str, type[OnPolicyAlgorithm]] = {
+    "ppo": agents.TextPPO,
+    "grpo": agents.GRPO,
+    "rloo": agents.RLOO,
+    "sb3-ppo": sb3.PPO,
+    "sb3-a2c": sb3.A2C,
+}
+TUNING_FLAGS = (
+    "learning_rate",
+    "kl_coef",
+    "kl_target",
+    "n_episodes",
+    "batch_size",
+    "micro_batch_size",
+    "n_epochs",
+    "train_blocks",
+    "precision",
+)
+STOCK_ENVS = 16  # a stock agent's only way to a batch
+
+
+def agent_class(name: str) -> type[OnPolicyAlgorithm]:
+    if name.lower() not in AGENTS and ":" not in name:
+        raise unknown("agent", name, [*AGENTS, "module:Class"])
+    found = AGENTS.get(name.lower()) or import_named(name)
+    if not (isinstance(found, type) and issubclass(found, OnPolicyAlgorithm)):
+        raise InputError(f"{name} is not an on-policy SB3 algorithm.")
+    return found
+
+
+def tuning(settings: RunSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The agent's keyword arguments and the policy's, as far as the user gave them."""
+    given = {name: value for name in TUNING_FLAGS if (value := getattr(settings, name)) is not None}
+    for assignment in settings.set:
+        key, _, text = assignment.partition("=")
+        try:
+            given[key.replace("-", "_")] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            given[key.replace("-", "_")] = None if text.lower() == "none" else text
+    policy = {key: given.pop(key) for key in setting_names(PolicySettings) if key in given}
+    return given, policy
+
+
+def check(settings: RunSettings) -> None:
+    """All that can be refused before a model loads."""
+    for name, lowest in {"steps": 1, "checkpoint_every": 1, "eval_every": 0, "seed": 0}.items():
+        if (value := getattr(settings, name)) < lowest:
+            raise InputError(f"--{name.replace('_', '-')} must be {lowest} or more, not {value}.")
+    resolve_device(settings.device)
+    algorithm, (options, policy) = agent_class(settings.agent), tuning(settings)
+    build(PolicySettings, policy, "policy")
+    if issubclass(algorithm, TextAgent):
+        build(algorithm.settings_class, options, algorithm.__name__)
+        return
+    parameters = inspect.signature(algorithm).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in options.keys() - {*parameters, "kl_coef"}:
+            raise unknown(f"{algorithm.__name__} setting", key, [*parameters, "kl_coef"])
+
+
+def check_models(settings: RunSettings) -> None:
+    """Build the environment and the score's judges, which finds a wrong name or a missing file."""
+    env = make_env(**env_arguments(settings))
+    if settings.eval_every:
+        env.text_env.task.factors(settings.device)
+
+
+def with_absolute_paths(settings: RunSettings) -> RunSettings:
+    """So that the run can be opened from any folder."""
+    paths: dict[str, Any] = {
+        name: beside(Path.cwd(), value)
+        for name in ("task", "model", "prompts", "eval_prompts", "reward")
+        if (value := getattr(settings, name)) and value not in (*REWARD_NAMES, *built_in_tasks())
+    }
+    return dataclasses.replace(settings, **paths)
+
+
+def env_arguments(settings: RunSettings) -> dict[str, Any]:
+    names = [*setting_names(Job), "reward", "credit_every"]
+    return {name: getattr(settings, name) for name in names}
+
+
+def make_agent(settings: RunSettings) -> OnPolicyAlgorithm:
+    algorithm, (options, policy) = agent_class(settings.agent), tuning(settings)
+    common = {"seed": settings.seed, "device": resolve_device(settings.device)}
+    if issubclass(algorithm, TextAgent):
+        env = gym.make(ENV_ID, **env_arguments(settings))
+        return algorithm(agents.LMPolicy, env, policy_kwargs=policy, **common | options)
+    defaults = agents.A2C_SETTINGS if issubclass(algorithm, sb3.A2C) else agents.PPO_SETTINGS
+    defaults = defaults | {"n_steps": defaults["n_steps"] // STOCK_ENVS}
+    envs = make_vec_env(ENV_ID, STOCK_ENVS, env_kwargs=env_arguments(settings))
+    penalised = agents.with_kl(envs, options.pop("kl_coef", KL_COEF))
+    policy = envs.get_attr("text_env", [0])[0].task.policy | policy
+    return algorithm(
+        agents.LMPolicy, penalised, policy_kwargs=policy, **defaults | common | options
+    )

@@ -1,0 +1,57 @@
+"""Performance score against steps: a panel for each arm, and an overlay of them all."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+Curve = tuple[np.ndarray, np.ndarray]  # steps, scores
+
+COLOURS = {"PPO-RLHF": "tab:blue", "PPO-Collaborative": "tab:green"}
+OTHER_COLOURS = ["tab:orange", "tab:red", "tab:purple", "tab:brown", "tab:pink", "tab:cyan"]
+MAX_COLUMNS = 4
+
+
+def trend(steps: np.ndarray, scores: np.ndarray) -> Curve:
+    """A local linear fit, which follows the points without assuming a curve's shape."""
+    grid = np.linspace(steps.min(), steps.max(), 100)
+    width = max(np.ptp(steps) / 10, np.diff(np.unique(steps)).max() * 0.6)
+    weights = np.exp(-0.25 * ((steps - grid[:, None]) / width) ** 2)
+    fits = (np.polyfit(steps - at, scores, 1, w=w)[1] for at, w in zip(grid, weights, strict=True))
+    return grid, np.fromiter(fits, float)
+
+
+def _draw(axes: Axes, curves: Sequence[Curve], colour: str, label: str) -> None:
+    steps, scores = (np.concatenate(values) for values in zip(*curves, strict=True))
+    axes.plot(steps / 1000, scores, "o", color=colour, markersize=5, alpha=0.85, label=label)
+    if np.ptp(steps):
+        axes.plot(*trend(steps / 1000, scores), ":", color=colour, linewidth=2)
+    axes.set(xlabel="Steps (K)", ylim=(0, 1))
+    axes.grid(alpha=0.3)
+
+
+def draw(arms: Mapping[str, Sequence[Curve]], folder: Path) -> list[Path]:
+    """Write comparison.png and overlay.png. Each arm has one curve for each of its seeds."""
+    columns = min(len(arms), MAX_COLUMNS)
+    rows = -(-len(arms) // columns)
+    panels = Figure((5.5 * columns, 4.2 * rows), layout="constrained")
+    grid = panels.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
+    overlay = Figure((7, 4.5), layout="constrained")
+    together = overlay.subplots()
+    for index, (axes, (name, curves)) in enumerate(zip(grid.flat, arms.items(), strict=False)):
+        colour = COLOURS.get(name, OTHER_COLOURS[index % len(OTHER_COLOURS)])
+        label = name.replace("$", r"\$")  # or a name would be read as mathematics
+        _draw(axes, curves, colour, label)
+        _draw(together, curves, colour, label)
+        axes.set_title(label)
+    for axes in grid.flat[len(arms) :]:
+        axes.remove()
+    for axes in (*grid[:, 0], together):
+        axes.set_ylabel("Performance score")
+    together.legend(loc="best")
+    paths = [folder / "comparison.png", folder / "overlay.png"]
+    for figure, path in zip((panels, overlay), paths, strict=True):
+        figure.savefig(path, dpi=110)
+    return paths

@@ -1,0 +1,70 @@
+"""The settings of a run, which are also the command line's flags. Nothing here imports torch."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(kw_only=True)
+class Job:
+    """What the model is asked to write."""
+
+    task: str | None = None
+    """A built-in task or a task file. Without --prompts, it is "reviews"."""
+    model: str | None = None
+    """A Hugging Face name or a folder. By default, the task's."""
+    prompts: str | None = None
+    """A file of prompts. Without --task it is your own job, which needs your own --reward."""
+    eval_prompts: str | None = None
+    """Held-out prompts. By default, a share of the prompts is held out."""
+    prompt_column: str | None = None
+    """The column that holds the prompts."""
+    encoding: str = "utf-8"
+    """The text encoding of your files."""
+    max_new_tokens: int | None = None
+    """The response's length limit."""
+    max_prompt_tokens: int | None = None
+    """A longer prompt is cut."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
+
+@dataclass(kw_only=True)
+class Training(Job):
+    """How it is trained. A setting that is not given is the task's."""
+
+    steps: int = 70_000
+    """Generated tokens to train on."""
+    eval_every: int = 5000
+    """Steps between evaluations. 0 turns evaluation off."""
+    eval_split: Literal["validation", "test"] = "validation"
+    """The prompts that evaluations use. Tune on validation."""
+    checkpoint_every: int = 10_000
+    """Steps between checkpoints."""
+    credit_every: int | None = None
+    """Also judge every such prefix of a response, for sooner credit. 0 judges only its end."""
+    learning_rate: float | None = None
+    kl_coef: float | None = None
+    kl_target: float | None = None
+    """Nats per response, toward which the KL coefficient is steered."""
+    n_episodes: int | None = None
+    """Responses in a rollout."""
+    batch_size: int | None = None
+    """Responses in an optimiser step."""
+    micro_batch_size: int | None = None
+    """Responses in a forward pass. Lower it to save memory."""
+    n_epochs: int | None = None
+    train_blocks: int | Literal["all"] | None = None
+    """How many of the model's blocks are trained, from the top."""
+    precision: Literal["auto", "bf16", "fp32"] | None = None
+    """Of the policy's matrix products."""
+    set: list[str] = field(default_factory=list)
+    """Any other setting of the agent or the policy, as KEY=VALUE: --set gae_lambda=0.9 top_k=50."""
+
+
+@dataclass(kw_only=True)
+class RunSettings(Training):
+    agent: str = "ppo"
+    """ppo, grpo, rloo, SB3's own sb3-ppo or sb3-a2c, or your class as module:Class."""
+    reward: str = "committee"
+    """single, committee, a reward file or folder, a classifier, or module:function."""
+    seed: int = 0

@@ -1,0 +1,225 @@
+"""A committee puts its members on one scale, joins them, and explains each reward."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from collab_rlhf.errors import InputError, unknown
+from collab_rlhf.rewards import joins
+from collab_rlhf.rewards.briefs import Deliberator
+from collab_rlhf.rewards.calibration import stored_verdicts
+from collab_rlhf.rewards.deliberation import deliberate
+from collab_rlhf.rewards.escalation import CALIBRATION_CALLS, Ledger, Senior
+from collab_rlhf.rewards.judge import Judge, Part, Sample, Verdict
+from collab_rlhf.rewards.members import LIMIT, Member, MemberLike, Scaled, center_and_scale
+from collab_rlhf.rewards.reward import Reward
+from collab_rlhf.settings import Finite, NonNegative, Positive
+
+MAX_MEMBERS = 16
+MIN_CALIBRATION_SAMPLES = 16
+
+
+@dataclass(eq=False)
+class Committee(Reward):
+    """Judges joined into one reward, of mean 0 and deviation 1 on typical responses."""
+
+    kind = "committee"
+    members: list[Member]
+    join: joins.Join = "mean"
+    _: KW_ONLY
+    variance_penalty: NonNegative = 0.5
+    senior: Senior | None = None
+    deliberate_above: NonNegative | None = None  # a gap between LLM judges, in deviations
+    center: Finite | None = None  # of the joined score; calibration sets these two
+    scale: Positive | None = None
+
+    def __post_init__(self) -> None:
+        given: Sequence[MemberLike] = self.members
+        self.members = [replace(m) if isinstance(m, Member) else Member(m) for m in given]  # type: ignore[arg-type]
+        self.senior = replace(self.senior) if isinstance(self.senior, Senior) else self.senior
+        super().__post_init__()
+        names = [judge.name for judge in self.judges()]
+        if not 1 <= len(self.members) <= MAX_MEMBERS:
+            raise InputError(f"A committee has 1 to {MAX_MEMBERS} members, not {len(given)}.")
+        if len({*names, "disagreement"}) <= len(names):
+            raise InputError(f"Give each judge a name of its own, not 'disagreement': {names}.")
+        if not any(member.weight for member in self.members):
+            raise InputError("At least one member needs a weight above 0.")
+        talkers = sum(isinstance(member.judge, Deliberator) for member in self.members)
+        if self.deliberate_above is not None and talkers < 2:
+            raise InputError("Deliberation needs two members that are rubric or hosted judges.")
+        self._advised = self._find_advised(names[: len(self.members)])
+        # The scaled scores and weights of the calibration samples, which hold the scale steady.
+        self._anchors: np.ndarray | None = None
+
+    def _find_advised(self, names: list[str]) -> list[int]:
+        if self.senior is None:
+            return []
+        for name in self.senior.advises:
+            if name not in names:
+                raise unknown("member", name, names)
+        advised = [names.index(name) for name in self.senior.advises or names]
+        if len(advised) < 2 and self.senior.select == "disagreement":
+            raise InputError("A senior judge must advise two members or more, who can disagree.")
+        return advised
+
+    def seats(self) -> list[Scaled]:
+        return [*self.members, *([self.senior] if self.senior else [])]
+
+    def judges(self) -> list[Judge]:
+        return [seat.judge for seat in self.seats()]
+
+    @property
+    def calibrated(self) -> bool:
+        joined = self.center is not None and self.scale is not None
+        return joined and all(seat.calibrated for seat in self.seats())
+
+    def calibrate(self, samples: Sequence[Sample]) -> None:
+        """Freeze every scale that is not yet set, from typical responses."""
+        if len(samples) < MIN_CALIBRATION_SAMPLES:
+            raise InputError(
+                f"The committee needs at least {MIN_CALIBRATION_SAMPLES} typical responses to set "
+                f"its scales, and has {len(samples)}. Call calibrate() on more, or give each "
+                "member a center and a scale."
+            )
+        verdicts = [stored_verdicts(m.judge, samples, self.supervisor) for m in self.members]
+        for member, own in zip(self.members, verdicts, strict=True):
+            member.calibrate(own)
+        self._anchors = np.stack(self._tabulate(verdicts))
+        if (senior := self.senior) and not senior.calibrated:
+            asked = samples[:CALIBRATION_CALLS]
+            answers = self.supervisor.ask(senior.name, senior.judge.judge, asked)
+            senior.calibrate(answers)
+            senior.ledger.calls += len(asked)
+            senior.remember(
+                self._anchors[0, : len(asked)][:, self._advised], senior.scaled(answers)
+            )
+        center, scale = self._anchored_scale(self._anchors)
+        self.center = center if self.center is None else self.center
+        self.scale = scale if self.scale is None else self.scale
+
+    def _anchored_scale(self, anchors: np.ndarray) -> tuple[float, float]:
+        scores, weights = anchors
+        joined = self._terms(self._standing_in(scores), weights).sum(1)
+        whole = ~np.isnan(scores).any(1)  # a judge's failures are no part of the scale
+        return center_and_scale(joined[whole] if whole.sum() > 1 else joined)
+
+    def _tabulate(self, verdicts: list[list[Verdict]]) -> tuple[np.ndarray, np.ndarray]:
+        """[samples, members] scaled scores, and weights shared among the members that apply."""
+        scores = np.column_stack([m.scaled(v) for m, v in zip(self.members, verdicts, strict=True)])
+        applies = np.array([[verdict.applies for verdict in own] for own in verdicts]).T
+        weights = joins.shares(applies * np.array([member.weight for member in self.members]))
+        return np.where(applies, scores, 0.0), weights
+
+    def _standing_in(self, scores: np.ndarray) -> np.ndarray:
+        scores = scores.copy()
+        if self.senior:
+            scores[:, self._advised] = self.senior.stand_in(scores[:, self._advised])
+        return scores
+
+    def _terms(self, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return joins.terms(self.join, scores, weights, self.members, self.variance_penalty)
+
+    def judge(self, samples: Sequence[Sample]) -> list[Verdict]:
+        if not samples:
+            return []
+        self._prepare(samples)
+        verdicts = [self.supervisor.ask(m.name, m.judge.judge, samples) for m in self.members]
+        if self.deliberate_above is not None:
+            deliberate(self.members, samples, verdicts, self.deliberate_above, self.supervisor)
+        scores, weights = self._tabulate(verdicts)
+        counted = self._standing_in(scores)
+        rulings = self._escalate(samples, scores, counted)
+        center, scale = self.center or 0.0, self.scale or 1.0
+        contributions = (self._terms(counted, weights) - weights * center) / scale
+        disagreements = np.sqrt(joins.variance(scores, weights))
+
+        results = []
+        for row in range(len(samples)):
+            parts, vetoes = {}, []
+            for i, member in enumerate(self.members):
+                verdict = verdicts[i][row]
+                numbers = (scores[row, i], weights[row, i], contributions[row, i])
+                parts[member.name] = _part(verdict, *map(float, numbers))
+                vetoes += [member.name] if member.vetoes(verdict) else []
+            reward = -LIMIT if vetoes else float(contributions[row].sum().clip(-LIMIT, LIMIT))
+            reason = f"vetoed by {', '.join(vetoes)}" if vetoes else ""
+            parts |= rulings.get(row, {})
+            results.append(Verdict(reward, reason, True, parts, float(disagreements[row])))
+        return results
+
+    def _prepare(self, samples: Sequence[Sample]) -> None:
+        """Calibrate on first use, and refit between batches."""
+        members_ready = all(seat.calibrated for seat in self.seats())
+        if self.typical is not None and (not self.calibrated or self._lacks_anchors()):
+            self.calibrate(self.typical())
+        elif not members_ready:  # under another trainer, the first batch is the base model's
+            self.calibrate(samples)
+        if self.senior and self.senior.refit_if_due() and self._anchors is not None:
+            self.center, self.scale = self._anchored_scale(self._anchors)
+
+    def _lacks_anchors(self) -> bool:
+        return self.senior is not None and self._anchors is None
+
+    def _escalate(
+        self, samples: Sequence[Sample], scores: np.ndarray, counted: np.ndarray
+    ) -> dict[int, dict[str, Part]]:
+        """Put the senior's verdicts into `counted`, and give its part in each."""
+        if (senior := self.senior) is None:
+            return {}
+        panel = scores[:, self._advised]
+        rows = senior.choose(panel, [not sample.partial for sample in samples])
+        if not rows:
+            return {}
+        answers = self.supervisor.ask(senior.name, senior.judge.judge, [samples[r] for r in rows])
+        scaled = senior.scaled(answers)
+        senior.remember(panel[rows], scaled)
+        for row, answer, value in zip(rows, answers, scaled, strict=True):
+            if answer.applies:
+                counted[row, self._advised] = value
+        return {
+            row: {senior.name: _part(answer, float(value), 0.0, 0.0)}
+            for row, answer, value in zip(rows, answers, scaled, strict=True)
+        }
+
+    def weights(self) -> dict[str, float]:
+        """Each member's share of the vote, as the senior judge's verdicts have moved it."""
+        weights = joins.shares(np.array([member.weight for member in self.members]))
+        if self.senior and self.senior.ledger.trust:
+            trust = joins.shares(np.array(self.senior.ledger.trust))
+            weights[self._advised] = weights[self._advised].sum() * trust
+        return {m.name: float(weight) for m, weight in zip(self.members, weights, strict=True)}
+
+    def metrics(self) -> dict[str, float]:
+        metrics = super().metrics() | {f"weight/{name}": w for name, w in self.weights().items()}
+        if self.senior:
+            ledger = self.senior.ledger
+            metrics["usage/senior_calls_per_response"] = ledger.calls / max(ledger.responses, 1)
+        return metrics
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "joined": [self.center, self.scale],
+            "seats": {seat.name: [seat.center, seat.scale] for seat in self.seats()},
+            "ledger": self.senior.state() if self.senior else None,
+            "anchors": self._anchors.tolist()
+            if self.senior and self._anchors is not None
+            else None,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        if list(state["seats"]) != (names := [seat.name for seat in self.seats()]):
+            raise InputError(f"The saved committee has {list(state['seats'])}, not {names}.")
+        self.center, self.scale = state["joined"]
+        for seat in self.seats():
+            seat.center, seat.scale = state["seats"][seat.name]
+        if self.senior:
+            self.senior.ledger = Ledger(**state["ledger"])
+        self._anchors = None if state["anchors"] is None else np.array(state["anchors"])
+
+
+def _part(verdict: Verdict, scaled: float, weight: float, contribution: float) -> Part:
+    known = None if verdict.score is None else scaled
+    return Part(verdict.score, known, weight, contribution, verdict.reason, verdict.abstained)

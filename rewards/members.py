@@ -1,0 +1,76 @@
+"""A judge's seat on a committee: its scale, its weight and its veto."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from collab_rlhf.errors import JudgeError
+from collab_rlhf.rewards.functions import as_judge
+from collab_rlhf.rewards.judge import Judge, Verdict
+from collab_rlhf.settings import Checked, Finite, NonNegative, Positive
+
+# Scaled scores and rewards stay within this many standard deviations. With a lowest score, an
+# abstention can be given a value that no real verdict goes below.
+LIMIT = 5.0
+
+
+def center_and_scale(values: Sequence[float] | np.ndarray) -> tuple[float, float]:
+    """The mean and deviation. Values that never vary keep their own units."""
+    deviation = float(np.std(values))
+    return float(np.mean(values)), deviation if deviation > 1e-6 else 1.0
+
+
+@dataclass(eq=False)
+class Scaled(Checked):
+    """A judge whose scores are read as (score − center) / scale."""
+
+    judge: Judge
+    _: KW_ONLY
+    center: Finite | None = None  # calibration sets these two, unless they are given
+    scale: Positive | None = None
+
+    def __post_init__(self) -> None:
+        self.judge = as_judge(self.judge)
+        super().__post_init__()
+
+    @property
+    def name(self) -> str:
+        return self.judge.name
+
+    @property
+    def calibrated(self) -> bool:
+        return self.center is not None and self.scale is not None
+
+    def calibrate(self, verdicts: Sequence[Verdict]) -> None:
+        scores = [verdict.score for verdict in verdicts if verdict.score is not None]
+        if not scores and (failed := [verdict for verdict in verdicts if verdict.abstained]):
+            raise JudgeError(f"The judge {self.name!r} gave no score at all: {failed[-1].reason}")
+        center, scale = center_and_scale(scores or [0.0])
+        self.center = center if self.center is None else self.center
+        self.scale = scale if self.scale is None else self.scale
+
+    def scaled(self, verdicts: Sequence[Verdict]) -> np.ndarray:
+        """NaN where there is no score."""
+        scores = np.array([verdict.score for verdict in verdicts], dtype=float)
+        return np.clip((scores - self.center) / self.scale, -LIMIT, LIMIT)
+
+
+@dataclass(eq=False)
+class Member(Scaled):
+    weight: NonNegative = 1.0
+    _: KW_ONLY
+    veto_below: Finite | None = None  # in the judge's own units
+    # Under a soft AND, a member is content from about `bar` up, and `sharpness` is how abruptly.
+    bar: Finite = 0.0
+    sharpness: Positive = 1.0
+
+    def vetoes(self, verdict: Verdict) -> bool:
+        """An abstention might have been a veto, so it is one."""
+        if self.veto_below is None or not verdict.applies:
+            return False
+        return verdict.score is None or verdict.score < self.veto_below
+
+
+MemberLike = Member | Judge | Callable[..., Any]

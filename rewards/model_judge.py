@@ -1,0 +1,116 @@
+"""What the judges that run a local model share: tokenising users' text, and batching."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from collab_rlhf import models
+from collab_rlhf.devices import Compute, Precision
+from collab_rlhf.rewards.judge import Judge, Messages
+from collab_rlhf.settings import Count
+from collab_rlhf.tokens import PAD, padded, similar_lengths
+
+Encoded = dict[str, list[int]]
+
+
+def plain_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """Tokens of users' text, in which the spelling of a special token is only text."""
+    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+    return tokenizer(list(texts), **options).input_ids
+
+
+def chat_frame(
+    tokenizer: Any, history: Messages, role: str, **options: Any
+) -> tuple[list[int], list[int]]:
+    """The tokens that the chat template puts before and after a last message from `role`."""
+    slot = uuid.uuid4().hex
+    chat = [*history, {"role": role, "content": slot}]
+    sides = tokenizer.apply_chat_template(chat, tokenize=False, **options).split(slot)
+    before, after = tokenizer(sides, add_special_tokens=False, verbose=False).input_ids
+    return before, after
+
+
+def stacked(rows: Sequence[Encoded], pad_token: int, device: torch.device) -> dict[str, Tensor]:
+    """A model's inputs, padded on the right."""
+    inputs = {key: padded([row[key] for row in rows]) for key in rows[0] if key != "attention_mask"}
+    mask = inputs["input_ids"] != PAD
+    inputs = {key: value.clamp(min=0) for key, value in inputs.items()}
+    inputs["input_ids"].masked_fill_(~mask, pad_token)
+    return {key: value.to(device) for key, value in {**inputs, "attention_mask": mask}.items()}
+
+
+@dataclass(eq=False)
+class ModelJudge(Judge):
+    """Holds only its model's name, so copying a judge never copies weights."""
+
+    model: models.ModelName
+    _: KW_ONLY
+    max_tokens: Count | None = None  # read at most this many; by default the model's context
+    device: str = "auto"
+    precision: Precision = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.model = models.canonical(self.model)
+        models.load_tokenizer(self.model)  # a wrong name fails now, not in training
+        self.compute  # noqa: B018 - and so does a missing device
+
+    @property
+    def compute(self) -> Compute:
+        return models.compute_for(str(self.model), self.device, self.precision)
+
+    @property
+    def tokenizer(self) -> Any:
+        return models.load_tokenizer(str(self.model))
+
+    @property
+    def limit(self) -> int:
+        context = models.context_length(str(self.model))
+        return min(context, self.max_tokens or context)
+
+    def encode(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[Encoded]:
+        """Texts or pairs of texts. Where one is too long, its start gives way."""
+        tokenizer, limit = self.tokenizer, self.limit
+        options = {"max_length": limit, "split_special_tokens": True}
+        if seconds is None:
+            batch = tokenizer(list(texts), truncation=True, **options)
+            return [{key: batch[key][i] for key in batch} for i in range(len(texts))]
+        room = limit - tokenizer.num_special_tokens_to_add(pair=True)
+        # The first of a pair gives way alone, unless the second would not fit by itself.
+        cuts = ["only_first" if len(ids) < room else True for ids in plain_ids(tokenizer, seconds)]
+        return [
+            {key: value[0] for key, value in tokenizer([a], [b], truncation=cut, **options).items()}
+            for a, b, cut in zip(texts, seconds, cuts, strict=True)
+        ]
+
+    @torch.no_grad()
+    def in_batches(self, lengths: Sequence[int], run: Callable[[list[int]], Tensor]) -> Tensor:
+        """`run` on batches of indices, with its results back in order.
+
+        A CPU is given rows of one length. It wastes nothing on padding, and a text's score
+        does not depend on its neighbours.
+        """
+        max_tokens, slack = (2048, 0.0) if self.compute.on_cpu else (16384, 1.0)
+        batches = list(similar_lengths(lengths, max_tokens, slack))
+        results = torch.cat([run(batch).float() for batch in batches]).cpu()
+        return results[torch.tensor([index for batch in batches for index in batch]).argsort()]
+
+    def run(
+        self, model_class: Any, rows: Sequence[Encoded], read: Callable[[Any, Tensor], Tensor]
+    ) -> Tensor:
+        """`read(output, attention mask)` for each row, from the shared frozen model."""
+        compute = self.compute
+        network = models.load_frozen(str(self.model), model_class, compute)
+        pad_token = network.config.pad_token_id
+
+        def run_batch(batch: list[int]) -> Tensor:
+            inputs = stacked([rows[index] for index in batch], pad_token, compute.device)
+            with compute.autocast():
+                output = network(**inputs)
+            return read(output, inputs["attention_mask"])
+
+        return self.in_batches([len(row["input_ids"]) for row in rows], run_batch)

@@ -1,0 +1,95 @@
+"""A reward is a judge that always gives a number, and whose state belongs to one run."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from collab_rlhf.errors import JudgeError
+from collab_rlhf.rewards.judge import Judge, Part, Sample, Verdict
+from collab_rlhf.rewards.supervision import MAX_FAILURES, Supervisor, verdicts_of
+from collab_rlhf.settings import Count
+
+
+@dataclass(eq=False, kw_only=True)
+class Reward(Judge):
+    max_failures: Count = MAX_FAILURES  # of one judge, in a row
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.supervisor = Supervisor(self.max_failures)
+        # Typical responses, which set a scale. An environment supplies its base model's.
+        self.typical: Callable[[], Sequence[Sample]] | None = None
+
+    @property
+    def __name__(self) -> str:  # TRL logs a reward function under this
+        return self.name
+
+    @abstractmethod
+    def judge(self, samples: Sequence[Sample]) -> list[Verdict]: ...
+
+    @abstractmethod
+    def judges(self) -> list[Judge]: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """All that has been fitted, as JSON values."""
+
+    @abstractmethod
+    def load_state(self, state: dict[str, Any]) -> None: ...
+
+    def copy(self) -> Self:
+        """With state of its own, and the same judges."""
+        shared = [*self.judges(), self.typical]
+        return copy.deepcopy(self, {id(part): part for part in shared})
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            f"usage/{judge.name}_{name}": value
+            for judge in self.judges()
+            for name, value in judge.metrics().items()
+        }
+
+
+@dataclass(eq=False)
+class Unscaled(Reward):
+    """One judge's scores as they are. An abstention gets less than any score that it has given."""
+
+    sole: Judge
+
+    def __post_init__(self) -> None:
+        self.name = self.sole.name
+        super().__post_init__()
+        self.seen: list[float] = []  # the lowest score and the highest
+
+    def judges(self) -> list[Judge]:
+        return [self.sole]
+
+    def judge(self, samples: Sequence[Sample]) -> list[Verdict]:
+        verdicts = self.supervisor.ask(self.name, self.sole.judge, samples)
+        self._note(verdicts)
+        return [self._rewarded(verdict) for verdict in verdicts]
+
+    def _note(self, verdicts: Sequence[Verdict]) -> None:
+        if scores := self.seen + [v.score for v in verdicts if v.score is not None]:
+            self.seen = [min(scores), max(scores)]
+
+    def _rewarded(self, verdict: Verdict) -> Verdict:
+        score = verdict.score
+        if score is None:
+            if not self.seen and self.typical is not None:
+                self._note(verdicts_of(self.sole.judge, self.typical()))
+            if not self.seen:
+                raise JudgeError(f"The judge {self.name!r} gave no score at all: {verdict.reason}")
+            lowest, highest = self.seen
+            floor = lowest - (highest - lowest or 1.0)
+            score = floor if verdict.abstained else (lowest + highest) / 2
+        part = Part(verdict.score, None, 1.0, score, verdict.reason, verdict.abstained)
+        return replace(verdict, score=score, applies=True, parts={self.name: part})
+
+    def state(self) -> dict[str, Any]:
+        return {"seen": self.seen}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.seen = state["seen"]

@@ -1,0 +1,90 @@
+import functools
+import json
+
+import gymnasium as gym
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+
+from collab_rlhf.agents import TextPPO
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cuda" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLLAB_RLHF_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    return functools.cache(
+        lambda name: tiny.save_language_model(tmp_path_factory.mktemp(name), name)
+    )
+
+
+@pytest.fixture(scope="session")
+def model(model_of):
+    return model_of("gpt2")
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    return tiny.save_classifier(tmp_path_factory.mktemp("classifier"))
+
+
+@pytest.fixture
+def env_arguments(model):
+    return {"model": model, "prompts": tiny.PROMPTS, "reward": tiny.goodness, "max_new_tokens": 6}
+
+
+@pytest.fixture
+def make_env(env_arguments):
+    return lambda **changes: gym.make(
+        "CollabRLHF-v0", **env_arguments | {"device": "cpu"} | changes
+    )
+
+
+@pytest.fixture
+def make_agent(make_env):
+    def make(env=None, algorithm=TextPPO, **changes):
+        settings = {
+            "n_episodes": 16,
+            "batch_size": 8,
+            "learning_rate": 3e-3,
+            "seed": 0,
+            "device": "cpu",
+        }
+        return algorithm("LMPolicy", env or make_env(), **settings | changes)
+
+    return make
+
+
+@pytest.fixture
+def task(tmp_path, model):
+    """A whole task on a tiny model: both rewards and the score like the word "good"."""
+    rows = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in tiny.PROMPTS)
+    (tmp_path / "prompts.jsonl").write_text(rows)
+    (tmp_path / "task.toml").write_text(f"""
+        model = {json.dumps(model)}
+        prompts = "prompts.jsonl"
+        min_new_tokens = 4
+        max_new_tokens = 4
+        agent = {{n_episodes = 16, batch_size = 8, learning_rate = 3e-3}}
+        rewards.single.members = [{{judge = "function", function = "tiny:goodness"}}]
+        rewards.committee.members = [
+            {{judge = "function", function = "tiny:goodness", weight = 2}},
+            {{judge = "repetition"}},
+        ]
+        score = [{{judge = "regex", pattern = "good", midpoint = 0.5, width = 0.01}}]
+    """)
+    return str(tmp_path / "task.toml")

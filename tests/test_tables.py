@@ -1,0 +1,113 @@
+import html
+import json
+import re
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.plugin_util import markdown_to_safe_html
+
+from collab_rlhf import InputError
+from collab_rlhf.envs.prompts import read_prompts
+from collab_rlhf.rewards.preferences import read_pairs
+from collab_rlhf.text import from_cell, markdown_table, printable, to_cell
+
+TEXTS = ["NA", "007", 'one, "two"; three\u2028four']
+QUOTED = '"one, ""two""; three\u2028four"'
+ROWS = [{"prompt": text} for text in TEXTS]
+PUBLIC_DATA = Path(__file__).parents[2] / "shared/data"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "a.jsonl",
+            "\ufeff" + "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS),
+        ),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.txt", "\n".join(TEXTS) + "\n\n"),
+        ("a.csv", f"prompt\nNA\n007\n{QUOTED}\n"),
+        ("a.CSV", f"\ufeffid;Prompt\r\n1;NA\r\n;\r\n2;007\r\n\r\n3;{QUOTED}"),
+        ("a.tsv", f"id\t QUESTION\n1\tNA\n2\t007\n3\t{TEXTS[2]}\n"),
+    ],
+)
+def test_files_as_people_save_them(name, text):
+    Path(name).write_bytes(text.encode())
+    assert [prompt.content for prompt in read_prompts(name)] == TEXTS
+
+
+def test_parquet():
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "a.parquet")
+    assert [prompt.content for prompt in read_prompts("a.parquet")] == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b"", "a.jsonl has no rows"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "b', "a.jsonl, line 2"),
+        ("a.jsonl", b"[" * 100_000, "nested too deeply"),
+        ("a.jsonl", b'{"prompt": {"a": 1}}', "row 1: a prompt is text"),
+        ("a.csv", b'prompt\n"cut off', "a.csv, line 2"),
+        ("a.csv", b"prompt\ncaf\xe9", "--encoding"),
+        ("a.csv", b"My prompts\nid,prompt\n1,a", "title above"),
+        ("a.csv", b"question,text\na,b", "which all fit"),
+        ("a.parquet", b"PAR1", "not a whole Parquet"),
+        ("a.xlsx", b"", ".csv"),
+    ],
+)
+def test_a_bad_file_names_its_fault(name, data, message):
+    Path(name).write_bytes(data)
+    with pytest.raises(InputError, match=message):
+        read_prompts(name)
+
+
+@pytest.mark.skipif(
+    not PUBLIC_DATA.exists(), reason="the public data sets are not beside the checkout"
+)
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("prompts/imdb_train.jsonl", 6000),
+        ("prompts/dolly_dev.jsonl", 1000),
+        ("prompts/self_instruct_seed_tasks.jsonl", 175),
+        ("prompts/ifeval_input_data.jsonl", 541),
+        ("prompts/gsm8k_test.jsonl", 1319),
+        ("prompts/gsm8k_test.parquet", 1319),
+        ("prompts/awesome_chatgpt_prompts.csv", 149),
+        ("prompts/PartiPrompts.tsv", 1632),
+        ("preferences/hh_helpful_base_test.jsonl", 2352),
+        ("preferences/hh_helpful_base_test_conversational.jsonl", 995),
+        ("preferences/qa_feedback_dev_pairs.jsonl", 2616),
+    ],
+)
+def test_public_files_load_whole(name, count):
+    assert (
+        len((read_prompts if name.startswith("prompts") else read_pairs)(PUBLIC_DATA / name))
+        == count
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["![x](http://a.example/x.png)", "<b>a</b> | **b** `c` &amp;", "www.a.example a@b.example"],
+)
+def test_text_stays_text_in_tensorboard(text):
+    (cell,) = re.findall(
+        "<td>(.*)</td>", markdown_to_safe_html(markdown_table(["Response"], [[text]]))
+    )
+    assert "<" not in cell and html.unescape(cell) == text
+
+
+@given(st.text("'=+-@ a\t"))
+def test_a_cell_is_never_a_formula_and_reads_back(text):
+    assert not to_cell(text).lstrip().startswith(("=", "+", "-", "@"))
+    assert from_cell(to_cell(text)) == text
+
+
+def test_control_codes_never_reach_a_terminal():
+    assert printable("a\x1b[2J\nb\r") == "a\\x1b[2J\nb\\r"
