@@ -44,11 +44,10 @@ def total_kl(
     total = 0.0
     for piece in pieces(written) if policy is not reference else ():
         real = real_positions(piece.responses)
-        ours, theirs, steps = piece.of(written.hidden)[real], piece.hidden(reference)[real], real[1]
-        for part in policy.head.chunks(len(steps)):
-            p = policy.head.logits(ours[part], steps[part], sampling).log_softmax(-1)
-            q = reference.head.logits(theirs[part], steps[part], sampling).log_softmax(-1)
-            total += float(q.sub_(p).nan_to_num_(0.0).mul_(p.exp_()).sum().neg())
+        ours = policy.head.distributions(piece.of(written.hidden)[real], real[1], sampling)
+        theirs = reference.head.distributions(piece.hidden(reference)[real], real[1], sampling)
+        for p, q in zip(ours, theirs, strict=True):
+            total -= float(q.sub_(p).nan_to_num_(0.0).mul_(p.exp_()).sum())
     return total
 
 

@@ -4,8 +4,7 @@ import json
 import resource
 import sys
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import median
+from pathlib import Path
 
 import torch
 
@@ -22,18 +21,17 @@ class Work:
     epochs: int = 2
     top_blocks: int | None = None  # None trains every block; a peer gets LoRA on as many
     rollouts: int = 4  # the first warms up, and is not timed
-    attention: str = "eager"  # the peer's; on a CPU in bf16 this is its fastest
+    attention: str = "sdpa"  # the peer's
 
     @classmethod
     def from_argv(cls) -> "Work":
         return cls(**json.loads(sys.argv[1]))
 
     def texts(self) -> list[str]:
-        with open(self.prompts, encoding="utf-8") as file:  # noqa: PTH123
-            return json.load(file)
+        return json.loads(Path(self.prompts).read_text(encoding="utf-8"))
 
     def report(self, rollout_ends: list[float]) -> None:
-        seconds = median(end - start for start, end in pairwise(rollout_ends))
+        seconds = (rollout_ends[-1] - rollout_ends[0]) / (len(rollout_ends) - 1)
         report(tokens_per_second=self.responses * self.new_tokens / seconds)
 
 

@@ -12,8 +12,8 @@ from collab_rlhf.devices import Compute
 from collab_rlhf.errors import InputError
 from collab_rlhf.head import Head
 from collab_rlhf.layers import for_inference, rebuilt
+from collab_rlhf.shortcuts import Shortcuts
 from collab_rlhf.tokens import PAD, longest
-from collab_rlhf.trunk import Trunk
 
 
 def find_blocks(model: Any) -> nn.ModuleList:
@@ -38,7 +38,7 @@ class Backbone:
     def __init__(self, model: Any, vocabulary: int, compute: Compute) -> None:
         self.compute = compute
         self.config = model.config
-        self.trunk = Trunk()
+        self.shortcuts = Shortcuts()
         is_seq2seq = model.config.is_encoder_decoder
         self.encoder = model.get_encoder() if is_seq2seq else None
         self.decoder = model.get_decoder()
@@ -87,21 +87,23 @@ class Backbone:
         """A view whose last blocks are `top`. Those below are its trunk."""
         view = copy.copy(self)
         depth = len(self.blocks) - len(top)
-        view.trunk = Trunk()
+        view.shortcuts = shortcuts = Shortcuts()
+        top = [*top[:-1], shortcuts.last_block(top[-1])]
         swaps = dict(zip(self.blocks[depth:], top, strict=True))
         if self.encoder is None and depth and self._blocks_give_tensors:
-            swaps |= {block: view.trunk.tap(block) for block in self.blocks[:depth]}
+            swaps |= {block: shortcuts.trunk_block(block) for block in self.blocks[:depth]}
         view.decoder = rebuilt(self.decoder, swaps.get)
         return view
 
     @functools.cached_property
     def _blocks_give_tensors(self) -> bool:
         """A few older families return tuples, which a trunk cannot replay."""
-        probe, first = Trunk(), self.blocks[0]
+        probe, first = Shortcuts(), self.blocks[0]
         tokens = torch.ones((1, 1), dtype=torch.long, device=self.compute.device)
         with torch.no_grad(), self.compute.autocast():
-            rebuilt(self.decoder, {first: probe.tap(first)}.get)(input_ids=tokens, use_cache=False)
-        return isinstance(probe.take(), Tensor)
+            tapped = rebuilt(self.decoder, {first: probe.trunk_block(first)}.get)
+            tapped(input_ids=tokens, use_cache=False)
+        return isinstance(probe.finish(), Tensor)
 
     def encode(self, prompts: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's output and mask. Padding moves right, as absolute positions need."""
@@ -122,8 +124,9 @@ class Backbone:
                 return self._seq2seq_hidden(prompts, written, trunk)
             tokens = torch.cat([prompts, written], 1)
             mask = tokens != PAD
+            self.shortcuts.wanted = responses.shape[1]
             if trunk is not None:
-                self.trunk.replay = trunk[:, first : first + tokens.shape[1]]
+                self.shortcuts.replay = trunk[:, first : first + tokens.shape[1]]
             try:
                 states = self.decoder(
                     input_ids=tokens.clamp(min=0),
@@ -132,7 +135,7 @@ class Backbone:
                     use_cache=False,
                 )[0]
             finally:
-                self.trunk.replay = self.trunk.output = None
+                self.shortcuts.finish()
         return states[:, prompts.shape[1] - 1 :].float()
 
     def _seq2seq_hidden(self, prompts: Tensor, written: Tensor, encoded: Tensor | None) -> Tensor:

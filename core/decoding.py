@@ -51,11 +51,12 @@ class Decoding:
             "attention_mask": self.mask if self.static else self.mask[:, : self.length],
             "position_ids": positions,
         }
+        self.backbone.shortcuts.wanted = 1
         with self.backbone.compute.autocast():
             states = self.backbone.decoder(
                 input_ids=tokens, cache=self.cache, use_cache=True, **inputs
             )[0]
-        self.hidden, self.trunk = states[:, -1].float(), self.backbone.trunk.take()
+        self.hidden, self.trunk = states[:, -1].float(), self.backbone.shortcuts.finish()
 
     def step(self, tokens: Tensor) -> None:
         self.length += 1

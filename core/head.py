@@ -11,8 +11,9 @@ from collab_rlhf.devices import Compute
 from collab_rlhf.layers import FrozenLinear
 from collab_rlhf.settings import Checked, Count, NonNegativeInt, Positive
 
-# Logits held at once. The CPU's share stays within its cache.
-CHUNK_LOGITS = {"cpu": 6_500_000, "cuda": 128_000_000}
+# Logits multiplied at once, and how many of them go through a softmax at once. On a CPU the
+# second stays within its cache, which halves the head's time.
+CHUNK_LOGITS = {"cpu": (13_000_000, 820_000), "cuda": (128_000_000, 128_000_000)}
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ class Head:
         self.softcap = softcap
         self.device = compute.device
 
-    def chunks(self, count: int) -> Iterator[slice]:
-        size = max(1, CHUNK_LOGITS[self.device.type] // len(self.weight))
+    def _chunks(self, count: int, level: int = 0) -> Iterator[slice]:
+        size = max(1, CHUNK_LOGITS[self.device.type][level] // len(self.weight))
         return (slice(start, start + size) for start in range(0, count, size))
 
     def _shaped(self, raw: Tensor, temperature: float) -> Tensor:
@@ -62,11 +63,11 @@ class Head:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits if temperature == 1 else logits / temperature
 
-    def _slope(self, raw: Tensor, temperature: float) -> Tensor | float:
-        """The derivative of `_shaped`."""
-        if self.softcap is None:
-            return 1 / temperature
-        return torch.cosh(raw.float() / self.softcap) ** -2 / temperature
+    def _chain(self, slope: Tensor, raw: Tensor, temperature: float) -> Tensor:
+        """A derivative by the logits, carried back through `_shaped`."""
+        if self.softcap is not None:
+            slope = slope / torch.cosh(raw.float() / self.softcap) ** 2
+        return slope if temperature == 1 else slope / temperature
 
     def _logits(self, raw: Tensor, steps: Tensor, sampling: Sampling) -> Tensor:
         logits = self._shaped(raw, sampling.temperature)
@@ -105,36 +106,58 @@ class Head:
         values = hidden.new_empty(len(hidden), dtype=torch.float32)
         gradient = torch.empty_like(hidden) if hidden.requires_grad else None
         with torch.no_grad():
-            for part in self.chunks(len(hidden)):
-                inputs, chosen = hidden[part].detach(), tokens[part, None]
+            for part in self._chunks(len(hidden)):
+                chunk = (hidden[part].detach(), tokens[part, None], sampling, gradient is not None)
                 if support is None:
-                    weight, raw = self.weight, self.linear(inputs)
-                    log_probs = self._logits(raw, steps[part], sampling).log_softmax(-1)
-                    values[part] = log_probs.gather(1, chosen)[:, 0]
+                    values[part], descent = self._whole_softmax(*chunk, steps[part])
                 else:
-                    ids = torch.cat([chosen, support.ids[part]], 1)
-                    weight, raw, columns = self._rows(inputs, ids)
-                    logits = self._shaped(raw.gather(1, columns), sampling.temperature)
-                    weighted = logits[:, 1:] + support.offsets[part]
-                    values[part] = logits[:, 0] - weighted.logsumexp(-1)
-                if gradient is None:
-                    continue
-                if support is None:
-                    probs = log_probs.exp_()
-                else:
-                    chosen, probs = columns[:, :1], torch.zeros_like(raw, dtype=torch.float32)
-                    probs.scatter_add_(1, columns[:, 1:], weighted.softmax(-1))
-                descent = probs.scatter_add_(1, chosen, probs.new_full(chosen.shape, -1.0))
-                if self.softcap is not None or sampling.temperature != 1:
-                    descent *= self._slope(raw, sampling.temperature)
-                gradient[part] = -(descent.to(weight.dtype) @ weight)
+                    own = Support(support.ids[part], support.offsets[part])
+                    values[part], descent = self._partial_softmax(*chunk, own)
+                if gradient is not None and descent is not None:
+                    gradient[part] = -descent
         if gradient is None:
             return values
         return values + ((hidden - hidden.detach()) * gradient).sum(-1)
 
-    def _rows(self, hidden: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows that `ids` use, their raw logits, and the column of each id among them."""
-        rows, columns = ids.unique(return_inverse=True)
-        weight = self.weight.index_select(0, rows)
-        bias = None if self.linear.bias is None else self.linear.bias[rows]
-        return weight, torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias), columns
+    def _whole_softmax(
+        self, hidden: Tensor, chosen: Tensor, sampling: Sampling, derive: bool, steps: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Log-probabilities and, to `derive`, the gradient of their negatives."""
+        raw, values = self.linear(hidden), []
+        for rows in self._chunks(len(raw), level=1):
+            log_probs = self._logits(raw[rows], steps[rows], sampling).log_softmax(-1)
+            values.append(log_probs.gather(1, chosen[rows])[:, 0])
+            if derive:
+                slope = _less_one_hot(log_probs.exp_(), chosen[rows])
+                raw[rows] = self._chain(slope, raw[rows], sampling.temperature)
+        return torch.cat(values), raw @ self.weight if derive else None
+
+    def _partial_softmax(
+        self, hidden: Tensor, chosen: Tensor, sampling: Sampling, derive: bool, support: Support
+    ) -> tuple[Tensor, Tensor | None]:
+        """The same, multiplying only the rows of the head that the support names."""
+        used, columns = torch.cat([chosen, support.ids], 1).unique(return_inverse=True)
+        weight = self.weight.index_select(0, used)
+        bias = None if self.linear.bias is None else self.linear.bias[used]
+        raw = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias)
+        logits = self._shaped(raw.gather(1, columns), sampling.temperature)
+        weighted = logits[:, 1:] + support.offsets
+        values = logits[:, 0] - weighted.logsumexp(-1)
+        if not derive:
+            return values, None
+        probs = torch.zeros_like(raw, dtype=torch.float32)
+        probs.scatter_add_(1, columns[:, 1:], weighted.softmax(-1))
+        slope = self._chain(_less_one_hot(probs, columns[:, :1]), raw, sampling.temperature)
+        return values, slope.to(weight.dtype) @ weight
+
+    @torch.no_grad()
+    def distributions(self, hidden: Tensor, steps: Tensor, sampling: Sampling) -> Iterator[Tensor]:
+        """Log-probabilities over the whole vocabulary, a few positions at a time."""
+        for part in self._chunks(len(hidden)):
+            raw, own_steps = self.linear(hidden[part]), steps[part]
+            for rows in self._chunks(len(raw), level=1):
+                yield self._logits(raw[rows], own_steps[rows], sampling).log_softmax(-1)
+
+
+def _less_one_hot(probs: Tensor, chosen: Tensor) -> Tensor:
+    return probs.scatter_add_(1, chosen, probs.new_full(chosen.shape, -1.0))

@@ -56,17 +56,20 @@ class FrozenLinear(nn.Module):
         packs_bf16 = _CAN_PACK and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         if compute.on_cpu and (_CAN_PACK if self.dtype == torch.float32 else packs_bf16):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 64)
+        self.gelu: str | None = None  # the approximation of a GELU that follows
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self.dtype)
         packed = self.weight.is_mkldnn
         if packed and not inputs.requires_grad:  # the packed kernel has no backward pass
+            then = ("gelu", [], self.gelu) if self.gelu else ("none", [], "")
             return torch.ops.mkldnn._linear_pointwise(
-                inputs.contiguous(), self.weight, self.bias, "none", [], ""
+                inputs.contiguous(), self.weight, self.bias, *then
             )
         with torch.autocast(inputs.device.type, enabled=False):
             weight = self.weight.to_dense() if packed else self.weight
-            return functional.linear(inputs, weight, self.bias)
+            outputs = functional.linear(inputs, weight, self.bias)
+        return functional.gelu(outputs, approximate=self.gelu) if self.gelu else outputs
 
 
 def rebuilt(module: M, swap: Callable[[nn.Module], nn.Module | None]) -> M:
@@ -91,11 +94,17 @@ def with_fused_gelu(module: M) -> M:
 def for_inference(module: M, compute: Compute) -> M:
     """A view of `module` whose linear layers hold today's weights, ready to multiply."""
 
-    def swap(part: nn.Module) -> nn.Module | None:
+    def swap(part: Any) -> nn.Module | None:
         if type(part) is nn.Linear:
             return FrozenLinear(part.weight, part.bias, compute)
         if type(part) is Conv1D:
             return FrozenLinear(part.weight.T, part.bias, compute)
+        if type(part).__name__ == "GPT2MLP" and isinstance(part.act, nn.GELU):
+            # PyTorch's tanh GELU is slow on a CPU, and costs nothing inside oneDNN's product.
+            first = for_inference(part.c_fc, compute)
+            first.gelu = part.act.approximate
+            parts = {part.c_fc: first, part.act: nn.Identity()}
+            return rebuilt(part, lambda c: None if c is part else parts.get(c) or swap(c))
         return None
 
     return rebuilt(module, swap)

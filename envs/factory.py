@@ -26,6 +26,7 @@ def make_env(
     prompts: Source | None = None,
     reward: RewardLike = "committee",
     max_new_tokens: int | None = None,
+    min_new_tokens: int | None = None,
     max_prompt_tokens: int | None = None,
     eval_prompts: Source | None = None,
     prompt_column: str | None = None,
@@ -44,6 +45,7 @@ def make_env(
         prompts is not None,
         model=model and str(model),
         max_new_tokens=max_new_tokens,
+        min_new_tokens=min_new_tokens,
         max_prompt_tokens=max_prompt_tokens,
         credit_every=credit_every,
     )

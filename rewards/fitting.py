@@ -25,6 +25,8 @@ from collab_rlhf.rewards.storage import save_reward
 from collab_rlhf.tables import Source
 
 FORMAT_VERSION = 1
+MAX_TOKENS = 256
+LEARNING_RATE = 2e-4
 SINGLE_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 BACKBONES = (SINGLE_BACKBONE, "intfloat/e5-small-v2", "distilbert/distilbert-base-uncased")
 
@@ -74,9 +76,9 @@ def fit_reward(
     test_pairs: Source | None = None,
     models: Sequence[str] | None = None,
     judges: Sequence[MemberLike] = (),
-    max_tokens: int = 256,
+    max_tokens: int = MAX_TOKENS,
     epochs: int = 1,
-    learning_rate: float = 2e-4,
+    learning_rate: float = LEARNING_RATE,
     seed: int = 0,
     device: str = "auto",
     encoding: str = "utf-8",

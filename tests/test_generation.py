@@ -123,7 +123,7 @@ def test_draws_follow_the_distribution():
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma"])
 def test_the_heads_gradient_is_autograds(model_of, family, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 100)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", (100, 50))
     output, settings = frozen(model_of(family)).head, Sampling(0.7, None, 3, (0,))
     hidden = torch.randn(9, 32, generator=seeded(), requires_grad=True)
     tokens, steps, weights = torch.arange(1, 10), torch.arange(9), torch.linspace(-1, 2, 9)

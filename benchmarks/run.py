@@ -1,0 +1,135 @@
+"""Run us and the peers in turn on the same work, each in a process of its own."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import materials
+import torch
+import tyro
+from work import Work
+
+from collab_rlhf.experiments.terminal import print_figures, print_table, status
+
+HERE = Path(__file__).resolve().parent
+PEERS = HERE.parent / ".peers"
+PPO_RELEASE, TODAY = "1.12.0", "1.21.0"  # TRL dropped PPO after 1.12
+CUDA = torch.cuda.is_available()
+
+
+def peer(release: str) -> Path:
+    """TRL in a folder of its own. It runs on our PyTorch and Transformers, so only it differs."""
+    folder = PEERS / f"trl-{release}"
+    if not folder.exists():
+        install = ["install", "--quiet", "--no-deps", "--target", folder, f"trl=={release}"]
+        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    return folder
+
+
+def measure(script: str, *arguments: Any, trl: str | None = None) -> dict[str, Any]:
+    texts = [json.dumps(dataclasses.asdict(a) if isinstance(a, Work) else a) for a in arguments]
+    environment = os.environ | ({"PYTHONPATH": str(peer(trl))} if trl else {})
+    command = [sys.executable, HERE / script, *texts]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
+    status.print(f"{script}: {(last := done.stdout.splitlines()[-1])}")
+    return json.loads(last)
+
+
+def training(random_weights: Literal["tiny", "124M", "1B"] | None = None) -> None:
+    """Tokens a second against TRL. With random weights, no model is downloaded."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if random_weights:
+            equal, reward = materials.random_work(Path(scratch), random_weights), {}
+        else:
+            equal, reward = materials.pretrained_work(Path(scratch)), {"reward": "single"}
+        top = replace(equal, top_blocks=2)
+        whole = {"softmax_samples": 0}
+        ours = {
+            "TextPPO as set for reviews": (top, reward | {"count_operations": True}),
+            "TextPPO, equal work": (equal, whole | {"count_operations": True}),
+            "GRPO, equal work": (equal, whole | {"agent": "GRPO"}),
+        }
+        if CUDA:
+            ours["TextPPO, equal work, CUDA graphs"] = (equal, whole | {"cuda_graphs": True})
+        figures = {n: measure("ours.py", replace(w, rollouts=6), o) for n, (w, o) in ours.items()}
+        # On a CPU, PPO is fastest with eager attention, and GRPO with SDPA.
+        slow = {"rollouts": 6 if CUDA else 3}
+        for_ppo = slow | {"attention": "sdpa" if CUDA else "eager"}
+        peers = {
+            "TRL PPO": measure("trl_ppo.py", replace(equal, **for_ppo), trl=PPO_RELEASE),
+            "TRL PPO, LoRA": measure("trl_ppo.py", replace(top, **for_ppo), trl=PPO_RELEASE),
+            "TRL GRPO": measure("trl_grpo.py", replace(equal, **slow), trl=TODAY),
+        }
+    rows = [
+        [name, f"{own['tokens_per_second']:.0f}", f"{own['peak_gb']:.1f}"]
+        + [
+            f"{own['tokens_per_second'] / peer['tokens_per_second']:.1f}x"
+            for peer in peers.values()
+        ]
+        for name, own in (figures | peers).items()
+    ]
+    print_table(["Trainer", "Tokens/s", "Peak GB", *(f"vs {name}" for name in peers)], rows)
+
+
+def shapes() -> None:
+    """Our trainer on other models, and at ten times the batch and the length."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, model = Path(scratch), materials.DISTILGPT2
+        usual = Work(model, "single", materials.review_prompts(folder, model, 12))
+        usual = replace(usual, top_blocks=2, rollouts=2)
+        small, smol = replace(usual, responses=16), "HuggingFaceTB/SmolLM2-135M-Instruct"
+        long_prompts = materials.review_prompts(folder, model, 256, 64)
+        ragged = replace(usual, model=materials.sentence_model(folder), new_tokens=96, rollouts=3)
+        sentiment = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+        cases = {
+            "16 responses of 24 tokens": (replace(small, rollouts=5), {}),
+            "160 responses": (replace(small, responses=160), {}),
+            "16 responses of 240 tokens": (replace(small, new_tokens=240), {}),
+            "16 prompts of 256 tokens": (
+                replace(small, prompts=long_prompts, prompt_tokens=256),
+                {},
+            ),
+            "responses of 1 to 96 tokens": (
+                ragged,
+                {"fixed_length": False, "reward": sentiment, "softmax_samples": 64},
+            ),
+            "gpt2": (replace(usual, model="openai-community/gpt2"), {}),
+            "SmolLM2-135M": (replace(usual, model=smol), {}),
+        }
+        figures = {name: measure("ours.py", *case) for name, case in cases.items()}
+    rows = [[n, f"{f['tokens_per_second']:.0f}", f"{f['peak_gb']:.1f}"] for n, f in figures.items()]
+    print_table(["Work", "Tokens/s", "Peak GB"], rows)
+
+
+def interfaces() -> None:
+    """Start-up, env.step, stock SB3, evaluation, and a committee against pipelines."""
+    print_figures(measure("interfaces.py"))
+
+
+def _race(script: str, ours: Any, theirs: Any) -> None:
+    figures = {"ours": measure(script, ours), "TRL": measure(script, theirs, trl=TODAY)}
+    ratio = figures["TRL"]["seconds"] / figures["ours"]["seconds"]
+    print_figures({name: json.dumps(own) for name, own in figures.items()} | {"ratio": ratio})
+
+
+def target(max_steps: int = 70_000) -> None:
+    """Training time to a score of 0.5 under the committee, against TRL's GRPO."""
+    _race("to_target.py", *({"trl": trl, "max_steps": max_steps} for trl in (False, True)))
+
+
+def reward_model(pairs: Path, /) -> None:
+    """`fit-reward --kind single` against TRL's RewardTrainer, on the same pairs."""
+    _race("reward_model.py", *({"trl": trl, "pairs": str(pairs)} for trl in (False, True)))
+
+
+if __name__ == "__main__":
+    suites = (training, shapes, interfaces, target, reward_model)
+    tyro.extras.subcommand_cli_from_dict({s.__name__.replace("_", "-"): s for s in suites})

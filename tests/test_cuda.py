@@ -1,0 +1,75 @@
+"""CUDA against the CPU. The models are built from a config, so nothing is downloaded."""
+
+import pytest
+import stable_baselines3 as sb3
+import tiny
+import torch
+from stable_baselines3.common.evaluation import evaluate_policy
+from test_generation import ENDING, PROMPTS, frozen
+
+from collab_rlhf import models
+from collab_rlhf.agents import PPO_SETTINGS, LMPolicy, TextPPO, with_kl
+from collab_rlhf.backbone import load_backbone
+from collab_rlhf.experiments.cli import main
+from collab_rlhf.rewards import Classifier, Fluency, Relevance, Rubric
+from collab_rlhf.sampling import generate, token_log_probs
+from collab_rlhf.tokens import PAD, padded
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.05)])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_generation_matches_the_cpu(model_of, family, precision, tolerance, cuda_graphs):
+    name = model_of(family)
+    base = load_backbone(name, models.compute_for(name, "cuda", precision))
+    backbone, prompts = base.with_top(base.blocks[-1:]), padded(PROMPTS, left=True)
+    written = generate(backbone, prompts, 20, ENDING, cuda_graphs=cuda_graphs)
+    hidden = backbone.hidden(written.prompts, written.responses, written.trunk)
+    replayed = token_log_probs(backbone, hidden, written.responses, ENDING)
+    responses, cpu = written.responses.cpu(), frozen(name)
+    expected = token_log_probs(cpu, cpu.hidden(prompts, responses), responses, ENDING)
+    for ours in (written.log_probs, replayed):
+        assert (ours.cpu() - expected)[responses != PAD].abs().mean() < tolerance
+
+
+def test_judges_match_the_cpu(classifier, model):
+    texts = (["the film", "i saw the plot and it"], [" was good", " is very very bad"])
+    for judge, name in [
+        (Classifier, classifier),
+        (Relevance, classifier),
+        (Fluency, model),
+        (Rubric, model),
+    ]:
+        options = {"rubric": "good"} if judge is Rubric else {}
+        ours, expected = (
+            judge(name, device=device, **options)(*texts) for device in ("cuda", "cpu")
+        )
+        assert ours == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"softmax_samples": 8, "cuda_graphs": True}])
+def test_an_agent_learns_and_loads_on_a_cpu(make_agent, make_env, settings, tmp_path):
+    agent = make_agent(device="auto", policy_kwargs={"precision": "bf16"}, **settings).learn(2000)
+    assert agent.rollout.written.responses.is_cuda
+    agent.save(tmp_path / "agent")
+    loaded = TextPPO.load(tmp_path / "agent", make_env(), device="cpu")
+    assert evaluate_policy(loaded, loaded.get_env(), 20)[0] > 3
+
+
+def test_stock_ppo_starts_at_ratio_one(make_env):
+    settings = PPO_SETTINGS | {"n_steps": 48, "batch_size": 24, "learning_rate": 0.0}
+    agent = sb3.PPO(LMPolicy, with_kl(make_env()), **settings, device="cuda").learn(48)
+    assert agent.policy.device.type == "cuda"
+    assert agent.logger.name_to_value["train/approx_kl"] < 1e-5
+
+
+def test_a_run_resumes_and_exports(task):
+    assert (
+        main(["train", "--task", task, "--device", "cuda", "--steps", "128", "--out", "run"]) == 0
+    )
+    assert main(["train", "--resume", "run", "--steps", "640"]) == 0
+    assert main(["export", "run", "exported"]) == 0
+    written = generate(frozen("exported"), padded(PROMPTS, left=True), 4, ENDING, torch.Generator())
+    assert (written.responses == tiny.ID["good"]).float().mean() > 0.3
