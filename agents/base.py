@@ -12,14 +12,20 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor
 
 from collab_rlhf.agents import maths
 from collab_rlhf.agents.metrics import MetricsCallback, with_metrics
 from collab_rlhf.agents.policy import LMPolicy
 from collab_rlhf.agents.replay import lanes_of, replay
-from collab_rlhf.agents.rollout import Piece, Rollout, pieces, reference_log_probs
+from collab_rlhf.agents.rollout import (
+    Piece,
+    Rollout,
+    mass_outside_top_k,
+    pieces,
+    reference_log_probs,
+)
 from collab_rlhf.agents.settings import AgentSettings, PPOSettings
 from collab_rlhf.devices import resolve_device
 from collab_rlhf.errors import CollabError, InputError, JudgeError, unknown
@@ -38,6 +44,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):  # type: ignore[misc]
     settings_class: ClassVar[type[AgentSettings]] = AgentSettings
     policy: LMPolicy
     rollout: Rollout
+    saves_when_stopped = True  # by a failing judge
     __repr__ = object.__repr__
 
     def __init__(
@@ -125,18 +132,29 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):  # type: ignore[misc]
         )
         callback.on_training_start(locals(), globals())
         try:
-            while self.num_timesteps < total_timesteps and self.collect(callback):
-                self.train()
+            while self.num_timesteps < total_timesteps:
                 self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                learning_rate = self._learning_rate_now()
+                if not self.collect(callback):
+                    break
+                update_learning_rate(self.policy.optimizer, learning_rate)
+                self.logger.record("train/learning_rate", learning_rate)
+                self.train()
                 if log_interval and self.n_rollouts % log_interval == 0:
                     self.dump_logs(self.n_rollouts)
         except JudgeError as error:
-            if not logs:
+            if not self.saves_when_stopped:
                 raise
             self.save(path := Path(self.logger.get_dir() or ".", "stopped.zip"))
             raise JudgeError(f"{error} The agent is saved in {path}.") from error
         callback.on_training_end()
         return self
+
+    def _learning_rate_now(self) -> float:
+        rate = self.lr_schedule(self._current_progress_remaining)
+        if self.decay_steps and not callable(self.learning_rate):
+            rate *= 1 - 0.8 * min(self.num_timesteps / self.decay_steps, 1)
+        return rate
 
     def collect(self, callback: BaseCallback) -> bool:
         """Fill `self.rollout`. False if a callback stopped training."""
@@ -184,12 +202,14 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):  # type: ignore[misc]
         self.rollout = Rollout(written, torch.from_numpy(rewards).to(self.device), reference)
         with torch.no_grad():
             self.rollout.targets = self.targets(self.rollout)
+        if policy.sampling.top_k is not None:
+            lost = mass_outside_top_k(policy.views.trained, written, policy.sampling)
+            self.logger.record("rollout/mass_outside_top_k", lost)
         callback.on_rollout_end()
         return True
 
     def train(self) -> None:
         optimizer, rollout = self.policy.optimizer, self.rollout
-        self._update_learning_rate(optimizer)
         clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
         history = defaultdict(list)
         for _ in range(self.n_epochs):

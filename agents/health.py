@@ -8,7 +8,7 @@ import numpy as np
 from collab_rlhf.guards import MIN_DISTINCT_2
 
 WINDOW = 3  # rollouts averaged, at the start and now
-MEMBER_FALL = 0.75  # standard deviations
+MEMBER_FALL = 1.5  # standard deviations
 
 
 class Health:

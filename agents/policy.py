@@ -15,11 +15,11 @@ from collab_rlhf import models
 from collab_rlhf.agents.stepwise import Follower, shared_hidden, steps_taken
 from collab_rlhf.backbone import Backbone, find_blocks, load_backbone
 from collab_rlhf.devices import Precision
-from collab_rlhf.envs.spaces import TokenSpace
+from collab_rlhf.envs.spaces import FORMAT_VERSION, TokenSpace
 from collab_rlhf.errors import InputError
 from collab_rlhf.layers import for_inference
 from collab_rlhf.sampling import choose
-from collab_rlhf.settings import Checked, Count, Positive, build
+from collab_rlhf.settings import Checked, Count, Positive, build, check_version
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class LMPolicy(ActorCriticPolicy):
     ) -> None:
         if not isinstance(action_space, TokenSpace) or use_sde:
             raise InputError("LMPolicy acts in CollabRLHF-v0, with its action space and no gSDE.")
+        check_version(action_space.format_version, FORMAT_VERSION, "The saved agent")
         self.text = action_space.text
         if observation_space != self.text.observation_space():
             raise InputError("LMPolicy reads token ids: remove the wrapper that changes them.")
@@ -96,9 +97,7 @@ class LMPolicy(ActorCriticPolicy):
         model = models.load_language_model(self.model_name)
         count = self.settings.train_blocks
         self.blocks = nn.ModuleList(list(find_blocks(model))[0 if count == "all" else -count :])
-        self.blocks.requires_grad_(True)
-        for parameter in self.blocks.parameters():
-            parameter.data = parameter.data.clone()  # lets go of the checkpoint's mapped file
+        models.unmapped(self.blocks).requires_grad_(True)
         self.value_net = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
         nn.init.zeros_(self.value_net.weight)
         nn.init.zeros_(self.value_net.bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from collab_rlhf.backbone import Backbone
 from collab_rlhf.head import Sampling, Support
-from collab_rlhf.sampling import Generation, token_log_probs
+from collab_rlhf.sampling import Generation, real_positions, token_log_probs
 from collab_rlhf.tokens import PAD, longest, similar_lengths
 
 # Tokens in one forward pass, and how unequal its rows may be. A GPU minds padding less.
@@ -65,6 +65,16 @@ def reference_log_probs(
             reference, hidden, sampling, support
         )
     return log_probs
+
+
+def mass_outside_top_k(backbone: Backbone, written: Generation, sampling: Sampling) -> float:
+    """The probability that neither sampling nor the KL penalty sees, on a spread of positions."""
+    rows, steps = (index[:: 1 + len(index) // 128] for index in real_positions(written.responses))
+    tails = [
+        1 - log_probs.topk(min(sampling.top_k or 1, log_probs.shape[1])).values.exp().sum(1)
+        for log_probs in backbone.head.distributions(written.hidden[rows, steps], steps, sampling)
+    ]
+    return float(torch.cat(tails).mean())
 
 
 @dataclass

@@ -12,6 +12,9 @@ from collab_rlhf.settings import Checked, Count, Fraction, NonNegative, NonNegat
 @dataclass(eq=False)
 class AgentSettings(Checked):
     learning_rate: NonNegative | Callable[[float], float] = 2e-4
+    # Steps over which a constant learning rate falls to a fifth. It does not depend on a run's
+    # length, so a short run is the start of a long one.
+    decay_steps: NonNegativeInt = 0
     n_episodes: Count = 64  # responses in a rollout
     batch_size: Count = 16  # responses in an optimiser step
     micro_batch_size: Count | None = None  # responses in a forward pass; by default, what fits

@@ -45,8 +45,10 @@ class Backbone:
         self.start_token = model.generation_config.decoder_start_token_id if is_seq2seq else None
         self.head = self._read_head(model, vocabulary)
 
-        self.encoder = self.encoder and for_inference(self.encoder, compute).to(compute.device)
-        self.decoder = for_inference(self.decoder, compute).to(compute.device)
+        self.encoder, self.decoder = (
+            part and models.unmapped(for_inference(part, compute)).to(compute.device)
+            for part in (self.encoder, self.decoder)
+        )
         self.blocks = list(find_blocks(self.decoder))
 
     @torch.no_grad()

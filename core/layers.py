@@ -52,7 +52,9 @@ class FrozenLinear(nn.Module):
         self.out_features, self.in_features = weight.shape
         self.dtype = torch.float32 if self.out_features <= MAX_SCORE_OUTPUTS else compute.dtype
         self.weight = weight.detach().to(compute.device, self.dtype).contiguous()
-        self.bias = None if bias is None else bias.detach().to(compute.device, self.dtype)
+        self.bias = (
+            None if bias is None else bias.detach().to(compute.device, self.dtype, copy=True)
+        )
         packs_bf16 = _CAN_PACK and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         if compute.on_cpu and (_CAN_PACK if self.dtype == torch.float32 else packs_bf16):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 64)

@@ -16,6 +16,7 @@ from collab_rlhf.layers import ATTENTION, for_inference, with_fused_gelu
 
 P = ParamSpec("P")
 T = TypeVar("T")
+M = TypeVar("M", bound=torch.nn.Module)
 
 ModelName = str | os.PathLike[str]
 
@@ -168,6 +169,13 @@ def load_language_model(name: str) -> Any:
     return sped_up(load_plain(name, language_model_class(name)))
 
 
+def unmapped(module: M) -> M:
+    """Copy the weights that it still reads from a checkpoint, which frees the whole file."""
+    for parameter in module.parameters():
+        parameter.data = parameter.data.clone()
+    return module
+
+
 def ensure_pad_token(model: Any, name: str) -> None:
     """A decoder used as a classifier finds its last token by the pad token, and GPT-2 has none."""
     if getattr(model.config, "pad_token_id", None) is None:
@@ -181,4 +189,4 @@ def load_frozen(name: str, model_class: Any, compute: Compute) -> Any:
     """A shared model that is only ever run, never trained."""
     model = sped_up(load_plain(name, model_class)).requires_grad_(False)
     ensure_pad_token(model, name)
-    return for_inference(model, compute).to(compute.device)
+    return unmapped(for_inference(model, compute)).to(compute.device)

@@ -37,7 +37,7 @@ class Codec:
         return models.load_tokenizer(self.spec.model)
 
     def open(self, prompt: Prompt) -> Opening:
-        """Tokenise a prompt, and cut it to `max_prompt_tokens`. Its frame of special tokens stays."""
+        """Tokenise a prompt, and cut it to `max_prompt_tokens`. Added special tokens stay."""
         tokenizer, content, limit = self.tokenizer, prompt.content, self.spec.max_prompt_tokens
         if not isinstance(content, str) and tokenizer.chat_template:
             return self._open_chat(prompt, content)
@@ -73,13 +73,14 @@ class Codec:
             response = response[:-1]
         content = opening.prompt.content
         text = self._decode(response)
-        if isinstance(content, str) and not models.load_config(self.spec.model).is_encoder_decoder:
+        continues = not models.load_config(self.spec.model).is_encoder_decoder
+        if isinstance(content, str) and continues:
             # Decoded alone, a continuation can lose the space that it starts with.
             context = opening.ids[-DECODING_CONTEXT:]
             before, joined = self._decode(context), self._decode([*context, *response])
             text = joined[len(before) :] if joined.startswith(before) else text
         messages = None if isinstance(content, str) else content
-        return Sample(opening.text, text, messages, opening.prompt.columns, partial)
+        return Sample(opening.text, text, messages, opening.prompt.columns, partial, continues)
 
     def respond(
         self, backbone: Backbone, openings: Sequence[Opening], generator: torch.Generator

@@ -9,6 +9,9 @@ from gymnasium import spaces
 from collab_rlhf.head import Sampling
 from collab_rlhf.tokens import PAD
 
+# Of an agent in SB3's zip. The action space is the one part of ours that every such file holds.
+FORMAT_VERSION = 1
+
 
 @dataclass(frozen=True)
 class TextSpec:
@@ -34,3 +37,4 @@ class TokenSpace(spaces.Discrete):
     def __init__(self, text: TextSpec) -> None:
         super().__init__(text.vocabulary)
         self.text = text
+        self.format_version = FORMAT_VERSION

@@ -94,7 +94,7 @@ def as_record(sample: Sample, verdict: Verdict) -> dict[str, Any]:
 
 
 def dispute(first: Verdict, second: Verdict) -> float:
-    """How strongly the weaker side holds its view, where members order two responses differently."""
+    """Where members order two responses differently, how strongly the weaker side holds out."""
     gaps = np.array(
         [
             (ours.scaled - theirs.scaled) * ours.weight

@@ -52,11 +52,11 @@ def _verdict(record: dict) -> str:
 
 
 def _parts(members: dict[str, dict]) -> str:
-    return "\n".join(
-        f"{name} {part['contribution']:+.2f} "
-        f"({'no score' if part['score'] is None else format(part['score'], '.3g')}) {part['reason']}"
-        for name, part in members.items()
-    )
+    lines = []
+    for name, part in members.items():
+        own = "no score" if part["score"] is None else f"{part['score']:.3g}"
+        lines.append(f"{name} {part['contribution']:+.2f} ({own}) {part['reason']}")
+    return "\n".join(lines)
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,7 @@
 """Training one run in its folder, from the start or from its last checkpoint."""
 
 import dataclasses
+import gc
 import time
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,8 @@ class Recorder(BaseCallback):
 
     def save(self) -> None:
         if self.progress is not None:
+            if self.progress["counters"]["_n_updates"] != self.model._n_updates:
+                self.progress = progress_of(self.model)  # stopped after an update, in evaluation
             save_checkpoint(self.model, self.run.checkpoint, self.progress)
             self._saved_at = self.model.num_timesteps
 
@@ -83,6 +86,7 @@ def train(settings: RunSettings, out: Path | None = None) -> Run:
     """A new run, in `out` or in a new folder under `tensorboard_logs`."""
     building.check(settings)
     settings = building.with_absolute_paths(settings)
+    gc.collect()  # an earlier run's agent is in a cycle with its callbacks
     agent = building.make_agent(settings)
     folder = out or new_folder(LOGS, run_name(settings))
     return _learn(agent, Run.create(folder, settings, _resolved(agent)))
@@ -129,6 +133,8 @@ def _learn(agent: OnPolicyAlgorithm, run: Run) -> Run:
     held_out = agent.env.get_attr("text_env", [0])[0].prompts.split(settings.eval_split)
     final = min(max(len(held_out), 128), FINAL_EPISODES)
     metrics = MetricsCallback(settings.eval_every, settings.eval_split, final_episodes=final)
+    if isinstance(agent, TextAgent):
+        agent.saves_when_stopped = False  # the run's own checkpoint does that
     events = _Events(run.folder, start)
     agent.set_logger(Logger(str(run.folder), [events]))
     columns = (
@@ -145,7 +151,7 @@ def _learn(agent: OnPolicyAlgorithm, run: Run) -> Run:
         try:
             agent.learn(settings.steps - start, [metrics, recorder], reset_num_timesteps=start == 0)
         except JudgeError as error:
-            recorder.save()  # judges are called before an update, so the weights match
+            recorder.save()
             raise JudgeError(f"{error} Go on later with: train --resume {run.folder}") from error
         finally:
             events.close()
@@ -156,5 +162,5 @@ class _Events(TensorBoardOutputFormat):
     """Has TensorBoard drop what an interrupted run logged after its last checkpoint."""
 
     def __init__(self, folder: Path, start: int) -> None:
-        self.writer = SummaryWriter(str(folder), purge_step=start + 1 if start else None)
+        self.writer = SummaryWriter(str(folder), purge_step=start + 1 if start else 0)
         self._is_closed = False

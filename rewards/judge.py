@@ -30,6 +30,7 @@ class Sample:
     messages: Messages | None = None  # the prompt, where it is a chat
     columns: Mapping[str, Any] = field(default_factory=dict)  # the rest of the prompt's row
     partial: bool = False  # the response is still being written
+    continues: bool = True  # False where plain text is answered, as by an encoder-decoder model
 
     @classmethod
     def of(cls, prompt: str | Messages, response: str | Messages, **fields: Any) -> Self:
@@ -43,7 +44,7 @@ class Sample:
     @property
     def lead(self) -> str:
         """All that comes before the response in `text`."""
-        return self.prompt if self.messages is None else f"{self.prompt}\n\n"
+        return self.prompt if self.messages is None and self.continues else f"{self.prompt}\n\n"
 
     @property
     def text(self) -> str:

@@ -68,7 +68,9 @@ def test_the_ratio_starts_at_one_and_kl_at_zero(
 
 
 def test_top_k_gives_no_gain_from_negative_kl(make_agent):
-    agent = make_agent(policy_kwargs={"top_k": 2}, n_episodes=64).learn(1500)
+    agent = make_agent(policy_kwargs={"top_k": 2}, n_episodes=64)
+    assert 0.3 < logged(agent)["rollout/mass_outside_top_k"] < 1 - 2 / len(tiny.VOCABULARY)
+    agent.learn(1500)
     assert agent.rollout.log_ratios.sum(1).mean() > 0
     assert all(parameter.isfinite().all() for parameter in agent.policy.parameters())
 
@@ -199,6 +201,12 @@ def test_sb3s_tools_work(make_agent, make_env, tmp_path):
     assert loaded.learn(1, reset_num_timesteps=False).num_timesteps > agent.num_timesteps
 
 
+def test_the_rate_decays_by_steps_alone(make_agent, make_env, task):
+    agent = make_agent(make_env(task=task, max_new_tokens=4), learning_rate=1e-3, decay_steps=128)
+    assert logged(agent, 128)["train/learning_rate"] == pytest.approx(6e-4)
+    assert logged(agent, 320)["train/learning_rate"] == pytest.approx(2e-4)
+
+
 def test_a_callback_can_stop_training(make_agent):
     assert (
         make_agent().learn(999, lambda local, _: local["self"].num_timesteps < 7).num_timesteps == 7
@@ -217,7 +225,8 @@ def test_tensorboard_gets_every_tag_up_to_the_last_step(make_agent, make_env, ta
     env = make_env(task=task, reward="committee")
     agent = make_agent(env, tensorboard_log=tmp_path / "logs").learn(600)
     events = EventAccumulator(str(tmp_path / "logs/TextPPO_1")).Reload()
-    tags = "eval/kl eval/distinct_2 reward/goodness reward/disagreement weight/repetition train/loss abstained/goodness"
+    tags = "eval/kl eval/distinct_2 reward/goodness reward/disagreement"
+    tags += " weight/repetition train/loss abstained/goodness"
     assert {events.Scalars(tag)[-1].step for tag in tags.split()} == {agent.num_timesteps}
     first, last = events.Scalars("eval/score")
     assert (first.step, events.Scalars("eval/kl")[0].value) == (0, pytest.approx(0, abs=1e-5))

@@ -61,10 +61,8 @@ def test_compare_leaves_runs_figures_and_a_table(cli, task):
 
 
 def test_compare_takes_any_agent(cli, task):
-    cli(
-        "compare --steps 1 --rewards single --agents grpo sb3-a2c stable_baselines3:PPO --out c --task",
-        task,
-    )
+    agents = "grpo sb3-a2c stable_baselines3:PPO"
+    cli(f"compare --steps 1 --rewards single --agents {agents} --out c --task", task)
     report = Path("c/report.md").read_text()
     assert all(f"| {name}-RLHF | 1 |" in report for name in ("GRPO", "SB3-A2C", "PPO"))
 
