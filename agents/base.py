@@ -34,7 +34,7 @@ from collab_rlhf.settings import build, setting_names
 from collab_rlhf.tokens import PAD, padded, unpadded
 
 
-class TextAgent(OnPolicyAlgorithm, AgentSettings):  # type: ignore[misc]
+class TextAgent(OnPolicyAlgorithm, AgentSettings):
     """Generates a batch, has the environment judge it, and takes clipped policy-gradient steps.
 
     A subclass says what the advantages are. `**settings` are the fields of its `settings_class`.
@@ -98,6 +98,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):  # type: ignore[misc]
         # Each rollout's randomness comes from this and its number, so a resumed run repeats it.
         self.entropy = int(torch.randint(2**62, ())) if seed is None else seed
         self.n_rollouts = 0
+        self.kl_error = 0.0
         if _init_setup_model:
             self._setup_model()
 
@@ -238,7 +239,9 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):  # type: ignore[misc]
             self.logger.record(f"train/{name}", figure)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self.kl_target is not None:
-            self.kl_coef = maths.steered(self.kl_coef, kl, self.kl_target)
+            error = maths.kl_error(kl, self.kl_target)
+            self.kl_coef = maths.steered(self.kl_coef, error, self.kl_error)
+            self.kl_error = error
         self.n_rollouts += 1
 
     def accumulate_gradient(self, rows: Tensor, clip_range: float) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from collab_rlhf.errors import CollabError, InputError
 from collab_rlhf.settings import check_version
 
 FORMAT_VERSION = 1
-COUNTERS = ("num_timesteps", "_n_updates", "n_rollouts", "entropy", "kl_coef")
+COUNTERS = ("num_timesteps", "_n_updates", "n_rollouts", "entropy", "kl_coef", "kl_error")
 
 
 def _rewards(agent: BaseAlgorithm) -> list[Any]:
@@ -58,7 +58,7 @@ def read_checkpoint(path: Path, part: str) -> tuple[dict[str, Tensor], dict[str,
 def load_checkpoint(agent: BaseAlgorithm, path: Path) -> None:
     weights, progress = read_checkpoint(path, "policy")
     agent.policy.load_state_dict(weights)
-    optimizer = agent.policy.optimizer.state_dict() | {"state": {}}
+    optimizer: dict[str, Any] = agent.policy.optimizer.state_dict() | {"state": {}}
     for key, value in read_checkpoint(path, "optimizer")[0].items():
         index, name = key.split("/")
         optimizer["state"].setdefault(int(index), {})[name] = value

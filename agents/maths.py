@@ -48,6 +48,13 @@ def k3(log_ratios: Tensor) -> Tensor:
     return torch.expm1(-log_ratios) + log_ratios
 
 
-def steered(kl_coef: float, kl: float, kl_target: float) -> float:
-    """The coefficient for the next rollout. It moves by at most a fifth."""
-    return kl_coef * math.exp(min(max(0.4 * (kl / kl_target - 1), -0.05), 0.18))
+def kl_error(kl: float, kl_target: float) -> float:
+    return min(max(kl / kl_target - 1, -0.25), 0.6)
+
+
+def steered(kl_coef: float, error: float, last_error: float) -> float:
+    """The coefficient for the next rollout, by proportional-integral control of its logarithm.
+
+    KL answers several rollouts late, so the integral term alone would swing around the target.
+    """
+    return kl_coef * math.exp(2.5 * (error - last_error) + 0.1 * error)

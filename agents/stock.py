@@ -45,7 +45,7 @@ class _LogRatios:
 
     def of(self, observation: np.ndarray, action: Any) -> float:
         """0 for any other action, such as one from `predict`: evaluation sees the bare reward."""
-        policy = LMPolicy.last_to_act and LMPolicy.last_to_act()
+        policy = LMPolicy.last_to_act() if LMPolicy.last_to_act else None
         if policy is None and multiprocessing.parent_process() is not None:
             raise InputError("with_kl must be in the policy's process: wrap the whole VecEnv.")
         if policy is None or (decision := policy.decision) is None:

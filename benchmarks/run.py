@@ -59,7 +59,7 @@ def training(random_weights: Literal["tiny", "124M", "1B"] | None = None) -> Non
         }
         if CUDA:
             ours["TextPPO, equal work, CUDA graphs"] = (equal, whole | {"cuda_graphs": True})
-        figures = {n: measure("ours.py", replace(w, rollouts=6), o) for n, (w, o) in ours.items()}
+        figures = {n: measure("ours.py", replace(w, rollouts=5), o) for n, (w, o) in ours.items()}
         # On a CPU, PPO is fastest with eager attention, and GRPO with SDPA.
         slow = {"rollouts": 6 if CUDA else 3}
         for_ppo = slow | {"attention": "sdpa" if CUDA else "eager"}

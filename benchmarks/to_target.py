@@ -14,14 +14,16 @@ from transformers import TrainerCallback
 from work import Work, report
 
 from collab_rlhf import ENV_ID, models
-from collab_rlhf.agents import TextPPO
+from collab_rlhf.agents import GRPO
 from collab_rlhf.agents.evaluation import evaluate
 from collab_rlhf.backbone import Backbone, load_backbone
 
 TARGET = 0.5
 ROLLOUT = 64 * 24
-EVERY = 4  # rollouts
-TRL_SETTINGS = {"learning_rate": 1e-4, "lr_scheduler_type": "constant", "master_weights": True}
+FIRST, EVERY = 4, 2  # the rollouts after which the score is taken
+# Each side's best of three trials on validation prompts.
+OUR_SETTINGS = {"learning_rate": 2e-4, "n_epochs": 1, "policy_kwargs": {"train_blocks": 4}}
+TRL_SETTINGS = {"learning_rate": 1e-4, "beta": 0.01, "lr_scheduler_type": "constant"}
 TRL_EPOCHS = 1
 
 env = gym.make(ENV_ID)
@@ -56,12 +58,13 @@ class Race:
 
 
 def ours(max_steps: int) -> Race:
-    agent, race = TextPPO("LMPolicy", env, seed=0), Race()
+    agent = GRPO("LMPolicy", env, seed=0, **OUR_SETTINGS)
+    race = Race()
 
     def go_on(*_: Any) -> bool:
         """One step into a rollout, the weights are still those of the last update."""
         steps = agent.num_timesteps - 1
-        due = steps and steps % (EVERY * ROLLOUT) == 0
+        due = steps >= FIRST * ROLLOUT and steps % (EVERY * ROLLOUT) == 0
         return not (due and race.reached(steps, agent.policy.snapshot))
 
     agent.learn(max_steps, go_on)
@@ -77,7 +80,7 @@ def trl(max_steps: int, folder: Path) -> Race:
     class Evaluating(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             rollouts, rest = divmod(state.global_step, trl_grpo.steps_per_rollout(work))
-            if not rest and rollouts % EVERY == 0:
+            if not rest and rollouts >= FIRST and rollouts % EVERY == 0:
                 control.should_training_stop |= race.reached(rollouts * ROLLOUT, saved)
 
     def saved() -> Backbone:
@@ -85,7 +88,7 @@ def trl(max_steps: int, folder: Path) -> Race:
         model = models.load_language_model(str(folder / "policy")).requires_grad_(False)
         return Backbone(model, env.action_space.n, frozen(work.model).compute)
 
-    trainer = trl_grpo.trainer(work, committee, Evaluating(), **TRL_SETTINGS)
+    trainer = trl_grpo.trainer(work, committee, Evaluating(), master_weights=True, **TRL_SETTINGS)
     race = Race()
     trainer.train()
     return race

@@ -13,9 +13,12 @@ def steps_per_rollout(work: Work) -> int:
     return work.responses // work.minibatch * work.epochs
 
 
-def trainer(work: Work, reward: Any, callback: Any, **settings: Any) -> GRPOTrainer:
+def trainer(
+    work: Work, reward: Any, callback: Any, master_weights: bool = False, **settings: Any
+) -> GRPOTrainer:
+    """Weights in bf16 are fastest, but lose small updates. `master_weights` keeps them in fp32."""
     policy, tokenizer = peer_setup.policy_and_tokenizer(work)
-    if settings.pop("master_weights", False):
+    if master_weights:
         policy.float()
     config = GRPOConfig(
         **peer_setup.arguments() | {"num_generations": 4, "beta": 0.03} | settings,

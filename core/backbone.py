@@ -40,9 +40,9 @@ class Backbone:
         self.config = model.config
         self.shortcuts = Shortcuts()
         is_seq2seq = model.config.is_encoder_decoder
-        self.encoder = model.get_encoder() if is_seq2seq else None
+        self.encoder: Any = model.get_encoder() if is_seq2seq else None
         self.decoder = model.get_decoder()
-        self.start_token = model.generation_config.decoder_start_token_id if is_seq2seq else None
+        self.start_token: int = model.generation_config.decoder_start_token_id or 0
         self.head = self._read_head(model, vocabulary)
 
         self.encoder, self.decoder = (

@@ -64,7 +64,7 @@ class FrozenLinear(nn.Module):
         inputs = inputs.to(self.dtype)
         packed = self.weight.is_mkldnn
         if packed and not inputs.requires_grad:  # the packed kernel has no backward pass
-            then = ("gelu", [], self.gelu) if self.gelu else ("none", [], "")
+            then: tuple = ("gelu", [], self.gelu) if self.gelu else ("none", [], "")
             return torch.ops.mkldnn._linear_pointwise(
                 inputs.contiguous(), self.weight, self.bias, *then
             )

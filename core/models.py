@@ -36,9 +36,7 @@ def fingerprint(name: str) -> tuple[str, int]:
 def once_per_model(load: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
     """Cache `load(name, ...)` for the life of the process."""
 
-    @functools.cache
-    def cached(stamp: tuple[str, int], *args: P.args, **kwargs: P.kwargs) -> T:
-        return load(stamp[0], *args, **kwargs)
+    cached: Any = functools.cache(lambda stamp, *args, **kwargs: load(stamp[0], *args, **kwargs))
 
     @functools.wraps(load)
     def wrapper(name: str, /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -26,11 +26,10 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 def _validators(cls: type) -> dict[str, pydantic.TypeAdapter]:
     hints = get_type_hints(cls, include_extras=True)
     config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+    holder: Any = tuple  # inside a tuple, any annotation accepts the config
     return {
-        # Inside a tuple, any annotation accepts the config.
-        field.name: pydantic.TypeAdapter(tuple[hints[field.name]], config=config)  # type: ignore[valid-type]
-        for field in dataclasses.fields(cls)
-        if field.init
+        name: pydantic.TypeAdapter(holder[hints[name]], config=config)
+        for name in setting_names(cls)
     }
 
 

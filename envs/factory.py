@@ -36,7 +36,7 @@ def make_env(
     render_mode: str | None = None,
 ) -> RewardWrapper:
     """`gym.make("CollabRLHF-v0", ...)` passes its arguments here; docs/environment.md has them."""
-    if render_mode not in (None, *TextEnv.metadata["render_modes"]):  # type: ignore[misc]
+    if render_mode not in (None, *TextEnv.metadata["render_modes"]):
         # SB3 tries "rgb_array" first, and goes without on a TypeError.
         raise TypeError(f"render_mode is 'ansi', 'human' or None, not {render_mode!r}.")
     resolve_device(device)

@@ -107,7 +107,7 @@ def env_arguments(settings: RunSettings) -> dict[str, Any]:
 
 def make_agent(settings: RunSettings) -> OnPolicyAlgorithm:
     algorithm, (options, policy) = agent_class(settings.agent), tuning(settings)
-    common = {"seed": settings.seed, "device": resolve_device(settings.device)}
+    common: dict[str, Any] = {"seed": settings.seed, "device": resolve_device(settings.device)}
     if issubclass(algorithm, TextAgent):
         env = gym.make(ENV_ID, **env_arguments(settings))
         return algorithm(agents.LMPolicy, env, policy_kwargs=policy, **common | options)

@@ -72,7 +72,7 @@ class Train(RunSettings):
 
     def run(self) -> None:
         steps = RunSettings.steps if self.steps is None else self.steps
-        settings = RunSettings(**_part(self, RunSettings) | {"steps": steps})
+        settings = dataclasses.replace(RunSettings(**_part(self, RunSettings)), steps=steps)
         if self.resume and (self.out or settings != RunSettings(steps=steps)):
             raise InputError("A resumed run keeps its settings: --resume takes only --steps.")
         if self.out:

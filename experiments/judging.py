@@ -55,7 +55,7 @@ def read_samples(
 
 def reward_of_run(run: Run, device: str) -> Any:
     """The run's environment, with its reward as training left it."""
-    arguments = env_arguments(run.settings) | {"device": device}
+    arguments: dict[str, Any] = env_arguments(run.settings) | {"device": device}
     wrapper = reward_wrapper(gym.make(ENV_ID, **arguments))
     wrapper.scorer.load_state(read_checkpoint(run.checkpoint, "none")[1]["rewards"][0])
     return wrapper

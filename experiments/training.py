@@ -59,7 +59,7 @@ class Recorder(BaseCallback):
             extras = {"episodes": len(result.samples), "samples": samples}
             self.run.add_evaluation(step, result.figures() | extras)
             score = "" if result.score is None else f"score {result.score:.3f}  "
-            self.bar.update(self.row, score=f"{score}KL {result.kl:.1f}")
+            self.bar.update(self.row, score=f"{score}KL {result.kl:.1f} at step {step:,}")
         self.bar.update(self.row, completed=min(step, self.settings.steps))
         first = self._told_at == self._first_step < step
         if not status.is_terminal and (result or first or step - self._told_at >= 5000):
@@ -72,7 +72,7 @@ class Recorder(BaseCallback):
         if done > 0 and step < self.settings.steps:
             left = (time.monotonic() - self._started) / done * (self.settings.steps - step)
             line += f", about {left / 60:.1f} min left"
-        status.print(f"{line}  {self.bar.tasks[0].fields['score']}")
+        status.print(f"{line}  {self.bar.tasks[0].fields['score']}".rstrip())
 
     def save(self) -> None:
         if self.progress is not None:

@@ -26,7 +26,7 @@ class Committee(Reward):
     """Judges joined into one reward, of mean 0 and deviation 1 on typical responses."""
 
     kind = "committee"
-    members: list[Member]
+    members: list[Any]  # each a `Member`, or a judge or function, which is made one
     join: joins.Join = "mean"
     _: KW_ONLY
     variance_penalty: NonNegative = 0.5
@@ -37,7 +37,7 @@ class Committee(Reward):
 
     def __post_init__(self) -> None:
         given: Sequence[MemberLike] = self.members
-        self.members = [replace(m) if isinstance(m, Member) else Member(m) for m in given]  # type: ignore[arg-type]
+        self.members = [replace(m) if isinstance(m, Member) else Member(m) for m in given]
         self.senior = replace(self.senior) if isinstance(self.senior, Senior) else self.senior
         super().__post_init__()
         names = [judge.name for judge in self.judges()]

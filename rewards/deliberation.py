@@ -27,7 +27,7 @@ def deliberate(
             for i, judge in panel.items()
             if (verdict := verdicts[i][row]).score is not None
         }
-        for row in np.flatnonzero(spans > gap)
+        for row in np.flatnonzero(spans > gap).tolist()
     }
     for i, judge in panel.items():
         rows = [row for row in opinions if i in opinions[row]]

@@ -110,8 +110,8 @@ def fit_reward(
         fine_tune(train, reader, Path(out), epochs, learning_rate, seed)
         reward = Unscaled(Classifier(out, name="model", device=device))
     else:
-        own = [judge if isinstance(judge, Member) else Member(judge) for judge in judges]  # type: ignore[arg-type]
-        ours = Committee(_candidates(BACKBONES if models is None else models, **options)).members  # type: ignore[arg-type]
+        own = [judge if isinstance(judge, Member) else Member(judge) for judge in judges]
+        ours = Committee(_candidates(BACKBONES if models is None else models, **options)).members
         ours = [member for member in ours if member.name not in {m.name for m in own}]
         learnt = learn_committee(train, Committee(ours + own).members, seed)
         figures["weights"] = learnt.weights()

@@ -26,7 +26,7 @@ def center_and_scale(values: Sequence[float] | np.ndarray) -> tuple[float, float
 class Scaled(Checked):
     """A judge whose scores are read as (score − center) / scale."""
 
-    judge: Judge
+    judge: Any  # a `Judge`, or a function, which is made one
     _: KW_ONLY
     center: Finite | None = None  # calibration sets these two, unless they are given
     scale: Positive | None = None

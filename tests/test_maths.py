@@ -50,10 +50,15 @@ def test_the_surrogate_is_clipped_only_where_that_is_worse():
     assert losses.tolist() == pytest.approx([-1.2, 2.0, -0.5, 0.8])
 
 
-def test_the_kl_coefficient_moves_toward_its_target():
-    assert (
-        maths.steered(0.1, 1, 10) < maths.steered(0.1, 10, 10) == 0.1 < maths.steered(0.1, 99, 10)
-    )
+def test_the_kl_coefficient_settles_a_slow_system_on_its_target():
+    kl, kl_coef, last_error, history = 0.0, 0.01, 0.0, []
+    for _ in range(80):
+        kl += 0.15 * (0.3 / kl_coef**0.8 - kl)
+        error = maths.kl_error(kl, 10)
+        kl_coef, last_error = maths.steered(kl_coef, error, last_error), error
+        history.append(kl)
+    assert max(history) < 11.5
+    assert history[-1] == pytest.approx(10, abs=0.2)
 
 
 def test_distinct_2_is_taken_over_sets_of_128():

@@ -33,7 +33,7 @@ def committee(senior: Path, options: dict[str, Any] | None) -> Committee:
     assert isinstance(usual, Committee)
     sentiment, *others = usual.members
     first = dataclasses.replace(sentiment, weight=sentiment.weight / 2)
-    zero_shot = Entailment(name="zero_shot", hypothesis="The reviewer liked it.")
+    zero_shot = Entailment(name="zero_shot", hypothesis="This review is positive.")
     members = [first, dataclasses.replace(first, judge=zero_shot), *others]
     if options is None:
         return Committee(members, usual.join)
