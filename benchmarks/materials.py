@@ -52,6 +52,11 @@ def review_prompts(folder: Path, model: str, tokens: int, count: int = 512) -> s
     return _write(folder / f"prompts-{Path(model).name}-{tokens}.json", exact)
 
 
+def mixed(folder: Path, *files: str) -> str:
+    texts = [text for file in files for text in json.loads(Path(file).read_text(encoding="utf-8"))]
+    return _write(folder / "prompts-mixed.json", texts)
+
+
 def pretrained_work(folder: Path) -> Work:
     """The reward model has distilgpt2's body, which is the size of the single reward's."""
     tokenizer = hf.AutoTokenizer.from_pretrained(DISTILGPT2, pad_token="<|endoftext|>")

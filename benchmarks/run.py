@@ -97,6 +97,14 @@ def shapes() -> None:
                 replace(small, prompts=long_prompts, prompt_tokens=256),
                 {},
             ),
+            "64 prompts of 12 or 256 tokens": (
+                replace(
+                    usual,
+                    prompts=materials.mixed(folder, usual.prompts, long_prompts),
+                    prompt_tokens=256,
+                ),
+                {},
+            ),
             "responses of 1 to 96 tokens": (
                 ragged,
                 {"fixed_length": False, "reward": sentiment, "softmax_samples": 64},

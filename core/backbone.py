@@ -90,11 +90,11 @@ class Backbone:
         view = copy.copy(self)
         depth = len(self.blocks) - len(top)
         view.shortcuts = shortcuts = Shortcuts()
-        top = [*top[:-1], shortcuts.last_block(top[-1])]
-        swaps = dict(zip(self.blocks[depth:], top, strict=True))
+        blocks = [*self.blocks[:depth], *top]
+        blocks = [shortcuts.sparing(block, last=block is top[-1]) for block in blocks]
         if self.encoder is None and depth and self._blocks_give_tensors:
-            swaps |= {block: shortcuts.trunk_block(block) for block in self.blocks[:depth]}
-        view.decoder = rebuilt(self.decoder, swaps.get)
+            blocks[:depth] = map(shortcuts.trunk_block, blocks[:depth])
+        view.decoder = rebuilt(self.decoder, dict(zip(self.blocks, blocks, strict=True)).get)
         return view
 
     @functools.cached_property

@@ -10,6 +10,8 @@ from collab_rlhf.backbone import Backbone, positions_of
 from collab_rlhf.caches import new_cache
 from collab_rlhf.tokens import PAD
 
+MAX_SHARE_TO_SKIP_PADDING = 0.8  # of real tokens; with more, gathering them does not pay
+
 
 class Decoding:
     """A batch of responses being written. `hidden` is the state that chooses each next token.
@@ -39,7 +41,10 @@ class Decoding:
         self.cache: Any = new_cache(backbone.config, self.length + room, static=static)
         if encoded is not None:
             self.cache = EncoderDecoderCache(self.cache, DynamicCache(config=backbone.config))
-        positions = positions_of(context != PAD)
+        real = context != PAD
+        positions = positions_of(real)
+        if not static and real.float().mean() < MAX_SHARE_TO_SKIP_PADDING:
+            backbone.shortcuts.real = real
         self._read(context.clamp(min=0), positions)
         self.position = positions[:, -1:].clone()
         if encoded is not None:
@@ -52,11 +57,14 @@ class Decoding:
             "position_ids": positions,
         }
         self.backbone.shortcuts.wanted = 1
-        with self.backbone.compute.autocast():
-            states = self.backbone.decoder(
-                input_ids=tokens, cache=self.cache, use_cache=True, **inputs
-            )[0]
-        self.hidden, self.trunk = states[:, -1].float(), self.backbone.shortcuts.finish()
+        try:
+            with self.backbone.compute.autocast():
+                states = self.backbone.decoder(
+                    input_ids=tokens, cache=self.cache, use_cache=True, **inputs
+                )[0]
+        finally:
+            self.trunk = self.backbone.shortcuts.finish()
+        self.hidden = states[:, -1].float()
 
     def step(self, tokens: Tensor) -> None:
         self.length += 1

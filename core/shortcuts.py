@@ -16,17 +16,18 @@ def _stand_in(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
 
 
 class Shortcuts:
-    """Set `replay` and `wanted` around a forward pass of a model that has these stand-ins."""
+    """Set these around a forward pass of a model that has the stand-ins below."""
 
     def __init__(self) -> None:
         self.replay: Tensor | None = None  # the trunk's output, known already
         self.wanted: int | None = None  # only this many last positions are read
+        self.real: Tensor | None = None  # the positions that are not padding
         self._trunk_output: Tensor | None = None
 
     def finish(self) -> Tensor | None:
         """End a pass. Gives the trunk's output, if the trunk ran."""
         output = self._trunk_output
-        self.replay = self.wanted = self._trunk_output = None
+        self.replay = self.wanted = self.real = self._trunk_output = None
         return output
 
     def trunk_block(self, block: nn.Module) -> nn.Module:
@@ -38,16 +39,22 @@ class Shortcuts:
 
         return _stand_in(block, forward)
 
-    def last_block(self, block: nn.Module) -> nn.Module:
-        """No later block attends to the last one's output, so a prompt needs none of its MLP."""
+    def sparing(self, block: nn.Module, *, last: bool) -> nn.Module:
+        """A view whose MLP skips padding and, in the last block, which nothing attends to, the
+        positions that are not `wanted`.
+        """
         mlp = getattr(block, "mlp", None)
         if mlp is None or not type(mlp).__name__.endswith("MLP"):
             return block
 
         def forward(states: Tensor, *args: Any) -> Tensor:
-            skipped = 0 if args or self.wanted is None else states.shape[1] - self.wanted
-            if skipped <= 0:
+            if args:  # not a function of each position alone
                 return mlp(states, *args)
-            return nn.functional.pad(mlp(states[:, skipped:].contiguous()), (0, 0, skipped, 0))
+            if last and self.wanted and (skipped := states.shape[1] - self.wanted):
+                return nn.functional.pad(mlp(states[:, skipped:].contiguous()), (0, 0, skipped, 0))
+            if self.real is not None:
+                outputs = mlp(states[self.real][None])[0]
+                return outputs.new_zeros(states.shape).index_put_((self.real,), outputs)
+            return mlp(states)
 
         return rebuilt(block, {mlp: _stand_in(mlp, forward)}.get)

@@ -24,7 +24,7 @@ from collab_rlhf.experiments.training import FINAL_EPISODES
 
 
 def load_policy(run: Run, device: str = "auto") -> LMPolicy:
-    """The run's policy. No reward is built, so nothing that the folder names is imported."""
+    """The run's policy. No reward is built, so none of its judges is needed."""
     if not run.checkpoint.exists():
         raise InputError(f"{run.folder} has no checkpoint yet.")
     recorded = run.record["text"]
