@@ -186,10 +186,15 @@ class LMPolicy(ActorCriticPolicy):
         return logits + torch.full_like(logits, -torch.inf).scatter_(1, kept, 0.0)
 
     def evaluate_actions(self, obs: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        hidden, actions = self._hidden(obs), actions.long().flatten()
-        log_probs = self._cut(self._logits(obs, hidden), actions).log_softmax(-1)
-        entropy = -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(-1)
-        return self.values_of(hidden), log_probs.gather(1, actions[:, None])[:, 0], entropy
+        hidden, steps = self._hidden(obs), steps_taken(obs, self.text)
+        waiting, taken, entropies = actions.long().flatten(), [], []
+        for log_probs in self.views.trained.head.distributions(hidden, steps, self.sampling):
+            own, waiting = waiting[: len(log_probs)], waiting[len(log_probs) :]
+            if self.sampling.top_k is not None:
+                log_probs = self._cut(log_probs, own).log_softmax(-1)
+            taken.append(log_probs.gather(1, own[:, None])[:, 0])
+            entropies.append(-(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(-1))
+        return self.values_of(hidden), torch.cat(taken), torch.cat(entropies)
 
     def get_distribution(self, obs: Any) -> CategoricalDistribution:
         logits = self._cut(self._logits(obs, self._hidden(obs)))

@@ -53,8 +53,11 @@ class Head:
         self.softcap = softcap
         self.device = compute.device
 
+    def _rows(self, level: int) -> int:
+        return max(1, CHUNK_LOGITS[self.device.type][level] // len(self.weight))
+
     def _chunks(self, count: int, level: int = 0) -> Iterator[slice]:
-        size = max(1, CHUNK_LOGITS[self.device.type][level] // len(self.weight))
+        size = self._rows(level)
         return (slice(start, start + size) for start in range(0, count, size))
 
     def _shaped(self, raw: Tensor, temperature: float) -> Tensor:
@@ -79,12 +82,14 @@ class Head:
 
     def logits(self, hidden: Tensor, steps: Tensor, sampling: Sampling) -> Tensor:
         """[positions, vocabulary] in fp32, before top-k. `steps` counts tokens already written."""
-        if hidden.requires_grad:
-            raw = hidden.to(self.weight.dtype) @ self.weight.T
-            raw = raw if self.linear.bias is None else raw + self.linear.bias
-        else:
-            raw = self.linear(hidden)
-        return self._logits(raw, steps, sampling)
+        return self._logits(self._raw(hidden), steps, sampling)
+
+    def _raw(self, hidden: Tensor) -> Tensor:
+        if not hidden.requires_grad:
+            return self.linear(hidden)
+        return torch.nn.functional.linear(
+            hidden.to(self.weight.dtype), self.weight, self.linear.bias
+        )
 
     def logits_of(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         """[positions, tokens] for a few tokens, multiplied in fp32."""
@@ -150,13 +155,14 @@ class Head:
         slope = self._chain(_less_one_hot(probs, columns[:, :1]), raw, sampling.temperature)
         return values, slope.to(weight.dtype) @ weight
 
-    @torch.no_grad()
     def distributions(self, hidden: Tensor, steps: Tensor, sampling: Sampling) -> Iterator[Tensor]:
         """Log-probabilities over the whole vocabulary, a few positions at a time."""
         for part in self._chunks(len(hidden)):
-            raw, own_steps = self.linear(hidden[part]), steps[part]
-            for rows in self._chunks(len(raw), level=1):
-                yield self._logits(raw[rows], own_steps[rows], sampling).log_softmax(-1)
+            raws, own_steps = (
+                x.split(self._rows(1)) for x in (self._raw(hidden[part]), steps[part])
+            )
+            for raw, at in zip(raws, own_steps, strict=True):
+                yield self._logits(raw.to(torch.float32, copy=True), at, sampling).log_softmax(-1)
 
 
 def _less_one_hot(probs: Tensor, chosen: Tensor) -> Tensor:

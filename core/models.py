@@ -13,6 +13,7 @@ import transformers
 from collab_rlhf.devices import Compute, Precision
 from collab_rlhf.errors import InputError, first_line
 from collab_rlhf.layers import ATTENTION, for_inference, with_fused_gelu
+from collab_rlhf.shortcuts import first_position_only
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -187,4 +188,6 @@ def load_frozen(name: str, model_class: Any, compute: Compute) -> Any:
     """A shared model that is only ever run, never trained."""
     model = sped_up(load_plain(name, model_class)).requires_grad_(False)
     ensure_pad_token(model, name)
-    return unmapped(for_inference(model, compute)).to(compute.device)
+    model = unmapped(for_inference(model, compute)).to(compute.device)
+    classifies = model_class is transformers.AutoModelForSequenceClassification
+    return first_position_only(model) if classifies else model

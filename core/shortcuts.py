@@ -58,3 +58,15 @@ class Shortcuts:
             return mlp(states)
 
         return rebuilt(block, {mlp: _stand_in(mlp, forward)}.get)
+
+
+def first_position_only(classifier: Any) -> Any:
+    """A view of a BERT-like classifier whose last MLP skips all but the position that it reads."""
+    if classifier.config.model_type not in ("bert", "roberta", "xlm-roberta", "distilbert"):
+        return classifier
+    view = rebuilt(classifier, lambda _: None)
+    last: Any = next(part for part in view.modules() if isinstance(part, nn.ModuleList))[-1]
+    owner, name = (last.ffn, "forward") if hasattr(last, "ffn") else (last, "feed_forward_chunk")
+    whole = getattr(owner, name)
+    setattr(owner, name, lambda states: whole(states[:, :1]).expand_as(states))
+    return view

@@ -18,6 +18,7 @@ from collab_rlhf.progress import tracked
 from collab_rlhf.rewards.classifiers import Reader
 from collab_rlhf.rewards.model_judge import stacked
 from collab_rlhf.rewards.preferences import Pair, distinct_samples
+from collab_rlhf.shortcuts import first_position_only
 from collab_rlhf.tokens import similar_lengths
 
 PAIRS_PER_STEP = 16
@@ -34,7 +35,7 @@ def _top_half_trained(model: Any, compute: Compute) -> Any:
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)
     view = rebuilt(model, lambda part: for_inference(part, compute) if part in lower else None)
-    return models.sped_up(view).to(compute.device)
+    return first_position_only(models.sped_up(view)).to(compute.device)
 
 
 def _batches(pairs: Sequence[Pair], random: np.random.Generator) -> list[list[int]]:
