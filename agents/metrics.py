@@ -66,7 +66,7 @@ class MetricsCallback(BaseCallback):
             figures["reward/disagreement"].append(info["disagreement"])
             figures["rollout/prompts_cut"].append(info["prompt_cut"])
             for name, part in info["verdict"].parts.items():
-                figures[f"abstained/{name}"].append(part.abstained)
+                figures[f"reward_abstained/{name}"].append(part.abstained)
                 if part.score is not None:
                     figures[f"reward/{name}"].append(part.score)
                 if part.scaled is not None and part.weight:

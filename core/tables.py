@@ -118,13 +118,20 @@ def _json(path: Path, text: str) -> list[Any]:
 
 def _csv(path: Path, text: str) -> list[Row]:
     try:
-        delimiter = csv.Sniffer().sniff(text.lstrip("\n").partition("\n")[0], ",;\t|").delimiter
+        dialect = csv.Sniffer().sniff(text.lstrip("\n").partition("\n")[0], ",;\t|")
+        delimiter, spaced = dialect.delimiter, dialect.skipinitialspace
     except csv.Error:  # a single column
-        delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+        delimiter, spaced = "\t" if path.suffix.lower() == ".tsv" else ",", False
     csv.field_size_limit(max(MAX_TEXT_CHARACTERS, csv.field_size_limit()))
 
     def parse(quoting: Any) -> list[tuple[int, list[str]]]:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
+        reader = csv.reader(
+            io.StringIO(text),
+            delimiter=delimiter,
+            quoting=quoting,
+            skipinitialspace=spaced,
+            strict=True,
+        )
         try:
             return [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
         except csv.Error as error:

@@ -1,9 +1,11 @@
 """Prompts: read from a table, and split into training, validation and test."""
 
+import contextlib
+import gc
 import heapq
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -36,6 +38,19 @@ class Prompts:
         return getattr(self, name)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python would search the whole heap for cycles again and again as a million rows are made."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def read_prompts(
     source: Source, column: str | None = None, encoding: str = "utf-8"
 ) -> list[Prompt]:

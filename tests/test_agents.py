@@ -226,7 +226,7 @@ def test_tensorboard_gets_every_tag_up_to_the_last_step(make_agent, make_env, ta
     agent = make_agent(env, tensorboard_log=tmp_path / "logs").learn(600)
     events = EventAccumulator(str(tmp_path / "logs/TextPPO_1")).Reload()
     tags = "eval/kl eval/distinct_2 reward/goodness reward/disagreement"
-    tags += " weight/repetition train/loss abstained/goodness"
+    tags += " weight/repetition train/loss reward_abstained/goodness"
     assert {events.Scalars(tag)[-1].step for tag in tags.split()} == {agent.num_timesteps}
     first, last = events.Scalars("eval/score")
     assert (first.step, events.Scalars("eval/kl")[0].value) == (0, pytest.approx(0, abs=1e-5))

@@ -32,6 +32,7 @@ PUBLIC_DATA = Path(__file__).parents[2] / "shared/data"
         ("a.txt", "\n".join(TEXTS) + "\n\n"),
         ("a.csv", f"prompt\nNA\n007\n{QUOTED}\n"),
         ("a.CSV", f"\ufeffid;Prompt\r\n1;NA\r\n;\r\n2;007\r\n\r\n3;{QUOTED}"),
+        ("a.csv", f"id, prompt\n1, NA\n2, 007\n3, {QUOTED}\n"),
         ("a.tsv", f"id\t QUESTION\n1\tNA\n2\t007\n3\t{TEXTS[2]}\n"),
     ],
 )
