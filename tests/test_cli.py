@@ -170,10 +170,10 @@ def test_disputes_go_out_to_be_labelled_and_come_back(cli, run, classifier):
     rows[0][3] = ""
     with Path("labelled.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=";").writerows([header, *rows])
-    figures = json.loads(
-        cli("fit-reward --pairs labelled.csv --out fitted --json --model", classifier)
-    )
-    assert (figures["train_pairs"] + figures["test_pairs"], figures["accuracy"]) == (29, 1)
+    flags = f"--judges tiny:goodness --model {classifier} --out fitted --json"
+    figures = json.loads(cli(f"fit-reward --pairs labelled.csv {flags}"))
+    assert figures["train_pairs"] + figures["test_pairs"] == 29
+    assert figures["weights"]["goodness"] > 0.5  # the labels sided with it
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -66,12 +67,16 @@ def test_the_score_is_its_formula():
         unique = torch.tensor(len(set(words)) / max(len(words), 8))
         terms = torch.stack([logits[yes] - logits[no], (4.5 - nll) / 0.4, (unique - 0.65) / 0.04])
         expected.append(terms.sigmoid().tolist())
-    ours = performance(load_task("reviews").factors(), [Sample(PROMPT, text) for text in RESPONSES])
-    for name, column in zip(
-        ("positive", "fluent", "varied"), zip(*expected, strict=True), strict=True
-    ):
-        assert ours[name] == pytest.approx(column, abs=0.01)
-    assert ours["score"] == pytest.approx([a * b * c for a, b, c in expected], abs=0.01)
+    positive, fluent, varied = np.array(expected).T
+    formula = {"positive": positive, "fluent": fluent, "varied": varied}
+    formula["score"] = positive * fluent * varied
+    for precision, tolerance in [("fp32", 1e-3), ("auto", 0.03)]:
+        factors = load_task("reviews").factors()
+        for factor in factors[:2]:
+            factor.judge.precision = precision
+        ours = performance(factors, [Sample(PROMPT, text) for text in RESPONSES])
+        for name, values in formula.items():
+            assert ours[name] == pytest.approx(values, abs=tolerance)
 
 
 def test_the_untrained_model_scores_low(capsys):
