@@ -11,17 +11,14 @@ from collab_rlhf import models
 from collab_rlhf.devices import Compute
 from collab_rlhf.errors import InputError
 from collab_rlhf.head import Head
-from collab_rlhf.layers import for_inference, rebuilt
+from collab_rlhf.layers import for_inference, rebuilt, stack_of
 from collab_rlhf.shortcuts import Shortcuts
 from collab_rlhf.tokens import PAD, longest
 
 
 def find_blocks(model: Any) -> nn.ModuleList:
     """The stack of transformer blocks that writes the response."""
-    stacks = [part for part in model.get_decoder().modules() if isinstance(part, nn.ModuleList)]
-    if not stacks:
-        raise InputError(f"{type(model).__name__} has no stack of blocks to train.")
-    return stacks[0]
+    return stack_of(model.get_decoder())
 
 
 def positions_of(mask: Tensor) -> Tensor:

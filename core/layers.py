@@ -14,6 +14,7 @@ from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
 from collab_rlhf.devices import Compute
+from collab_rlhf.errors import InputError
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -84,6 +85,14 @@ def rebuilt(module: M, swap: Callable[[nn.Module], nn.Module | None]) -> M:
         for name, child in module._modules.items()
     }
     return view
+
+
+def stack_of(module: nn.Module) -> nn.ModuleList:
+    """The first stack of transformer blocks in `module`."""
+    for part in module.modules():
+        if isinstance(part, nn.ModuleList):
+            return part
+    raise InputError(f"{type(module).__name__} has no stack of blocks to train.")
 
 
 def with_fused_gelu(module: M) -> M:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from collab_rlhf.layers import rebuilt
+from collab_rlhf.layers import rebuilt, stack_of
 
 
 def _stand_in(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
@@ -65,7 +65,7 @@ def first_position_only(classifier: Any) -> Any:
     if classifier.config.model_type not in ("bert", "roberta", "xlm-roberta", "distilbert"):
         return classifier
     view = rebuilt(classifier, lambda _: None)
-    last: Any = next(part for part in view.modules() if isinstance(part, nn.ModuleList))[-1]
+    last: Any = stack_of(view)[-1]
     owner, name = (last.ffn, "forward") if hasattr(last, "ffn") else (last, "feed_forward_chunk")
     whole = getattr(owner, name)
     setattr(owner, name, lambda states: whole(states[:, :1]).expand_as(states))

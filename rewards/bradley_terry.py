@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 from collab_rlhf import models
 from collab_rlhf.devices import Compute
 from collab_rlhf.errors import CollabError
-from collab_rlhf.layers import for_inference, rebuilt
+from collab_rlhf.layers import for_inference, rebuilt, stack_of
 from collab_rlhf.progress import tracked
 from collab_rlhf.rewards.classifiers import Reader
 from collab_rlhf.rewards.model_judge import stacked
@@ -27,7 +27,7 @@ WARM_UP = 0.1
 
 def _top_half_trained(model: Any, compute: Compute) -> Any:
     """A view that trains the model's upper blocks and its head. The rest needs no backward pass."""
-    blocks = next(part for part in model.modules() if isinstance(part, nn.ModuleList))
+    blocks = stack_of(model)
     lower = list(blocks)[: len(blocks) // 2]
     for module in model.modules():  # in the order that they run: embeddings, then blocks
         if module is blocks[len(lower)]:
