@@ -1,5 +1,6 @@
 """The language-model policy, the algorithms that train it, and what they log."""
 
+from collab_rlhf.agents.best_of_n import BestOfN
 from collab_rlhf.agents.groups import GRPO, RLOO
 from collab_rlhf.agents.metrics import MetricsCallback
 from collab_rlhf.agents.policy import LMPolicy
@@ -11,6 +12,7 @@ __all__ = [
     "GRPO",
     "PPO_SETTINGS",
     "RLOO",
+    "BestOfN",
     "LMPolicy",
     "MetricsCallback",
     "TextPPO",

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -9,16 +10,18 @@ import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor
 
+from collab_rlhf import processes
 from collab_rlhf.agents import maths
 from collab_rlhf.agents.metrics import MetricsCallback, with_metrics
-from collab_rlhf.agents.policy import LMPolicy
-from collab_rlhf.agents.replay import lanes_of, replay
+from collab_rlhf.agents.policy import NOT_FINITE, LMPolicy
+from collab_rlhf.agents.replay import Step, lanes_of, replay, share_reward_state, tabulated
 from collab_rlhf.agents.rollout import (
     Piece,
     Rollout,
@@ -26,12 +29,17 @@ from collab_rlhf.agents.rollout import (
     pieces,
     reference_log_probs,
 )
-from collab_rlhf.agents.settings import AgentSettings, PPOSettings
-from collab_rlhf.devices import resolve_device
+from collab_rlhf.agents.settings import AgentSettings, task_defaults
+from collab_rlhf.devices import memory_advice, resolve_device
 from collab_rlhf.errors import CollabError, InputError, JudgeError, unknown
 from collab_rlhf.sampling import generate
-from collab_rlhf.settings import build, setting_names
+from collab_rlhf.settings import build
 from collab_rlhf.tokens import PAD, padded, unpadded
+
+TO_GENERATE_IN_LESS = "Lower n_episodes, max_new_tokens or max_prompt_tokens."
+TO_UPDATE_IN_LESS = (
+    "Lower micro_batch_size or train_blocks, or set lora_rank or gradient_checkpointing."
+)
 
 
 class TextAgent(OnPolicyAlgorithm, AgentSettings):
@@ -42,6 +50,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LMPolicy": LMPolicy}
     settings_class: ClassVar[type[AgentSettings]] = AgentSettings
+    task_table: ClassVar[str] = ""  # a task's defaults for this agent alone: [agent.<this>]
     policy: LMPolicy
     rollout: Rollout
     saves_when_stopped = True  # by a failing judge
@@ -85,22 +94,34 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         )
         if self.env is not None:
             task = lanes_of(self.env)[0].wrapper.text_env.task
-            # A task may set a critic's options, which an agent with no critic passes over.
-            others = set(setting_names(PPOSettings)) - set(setting_names(self.settings_class))
-            settings = {k: v for k, v in task.agent.items() if k not in others} | settings
+            settings = task_defaults(task.agent, self.task_table, self.settings_class) | settings
             self.policy_kwargs = task.policy | self.policy_kwargs
         vars(self).update(vars(build(self.settings_class, settings, type(self).__name__)))
-        if self.n_episodes % self.group_size:
-            raise InputError(
-                f"n_episodes ({self.n_episodes}) must be a multiple of group_size "
-                f"({self.group_size})."
-            )
+        self.require_even_shares(1)
         # Each rollout's randomness comes from this and its number, so a resumed run repeats it.
         self.entropy = int(torch.randint(2**62, ())) if seed is None else seed
         self.n_rollouts = 0
         self.kl_error = 0.0
         if _init_setup_model:
             self._setup_model()
+
+    def _setup_model(self) -> None:
+        chosen, self.learning_rate = self.learning_rate, self.learning_rate or 0.0
+        super()._setup_model()
+        if chosen is None:
+            self.learning_rate = self.rate_scale * self.policy.part.rate
+            self._setup_lr_schedule()
+
+    def _join_processes(self) -> None:
+        """Every process starts from the main one's weights and seed, and only that one logs."""
+        self.entropy = processes.from_main(self.entropy)
+        processes.copy_from_main(self.policy.parameters())
+        if not processes.is_main():
+            self.set_logger(Logger(None, []))
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        if processes.is_main():
+            super().save(*args, **kwargs)
 
     @abstractmethod
     def targets(self, rollout: Rollout) -> dict[str, Tensor]:
@@ -122,6 +143,8 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         """As in SB3, whole rollouts are taken until `total_timesteps` tokens have been written."""
         if self.env is None or total_timesteps < 1:
             raise InputError("learn() needs an environment, and 1 step or more.")
+        self.require_even_shares(processes.count())
+        self._join_processes()
         logs = self.tensorboard_log is not None
         every = MetricsCallback.EVERY * logs if self.eval_every is None else self.eval_every
         total_timesteps, callback = self._setup_learn(
@@ -129,20 +152,11 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
             with_metrics(callback, every),
             reset_num_timesteps,
             tb_log_name or type(self).__name__,
-            progress_bar,
+            progress_bar and processes.is_main(),
         )
         callback.on_training_start(locals(), globals())
         try:
-            while self.num_timesteps < total_timesteps:
-                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-                learning_rate = self._learning_rate_now()
-                if not self.collect(callback):
-                    break
-                update_learning_rate(self.policy.optimizer, learning_rate)
-                self.logger.record("train/learning_rate", learning_rate)
-                self.train()
-                if log_interval and self.n_rollouts % log_interval == 0:
-                    self.dump_logs(self.n_rollouts)
+            self._train_until(total_timesteps, callback, log_interval)
         except JudgeError as error:
             if not self.saves_when_stopped:
                 raise
@@ -150,6 +164,20 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
             raise JudgeError(f"{error} The agent is saved in {path}.") from error
         callback.on_training_end()
         return self
+
+    def _train_until(self, total_timesteps: int, callback: BaseCallback, log_interval: int) -> None:
+        while self.num_timesteps < total_timesteps:
+            self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+            learning_rate = self._learning_rate_now()
+            with memory_advice("generating", TO_GENERATE_IN_LESS):
+                if not self.collect(callback):
+                    break
+            update_learning_rate(self.policy.optimizer, learning_rate)
+            self.logger.record("train/learning_rate", learning_rate)
+            with memory_advice("updating the policy", TO_UPDATE_IN_LESS):
+                self.train()
+            if log_interval and self.n_rollouts % log_interval == 0:
+                self.dump_logs(self.n_rollouts)
 
     def _learning_rate_now(self) -> float:
         rate = self.lr_schedule(self._current_progress_remaining)
@@ -162,79 +190,88 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         assert self.env is not None
         callback.on_rollout_start()
         policy, lanes = self.policy, lanes_of(self.env)
+        share_reward_state(lanes)
         self._random = random = np.random.default_rng([self.entropy, self.n_rollouts])
-        openings = []
-        for group in range(self.n_episodes // self.group_size):
-            opening = lanes[group % len(lanes)].wrapper.text_env.draw(random)
-            openings += [opening] * self.group_size
+        groups = range(self.n_episodes // self.group_size)
+        drawn = [lanes[group % len(lanes)].wrapper.text_env.draw(random) for group in groups]
+        openings = [each for each in processes.own_share(drawn) for _ in range(self.group_size)]
         written = generate(
             policy.snapshot(),
             padded([opening.ids for opening in openings], left=True),
             policy.text.max_new_tokens,
             policy.sampling,
-            torch.Generator(self.device).manual_seed(int(random.integers(2**62))),
+            torch.Generator(self.device).manual_seed(
+                int(random.integers(2**62)) + processes.index()
+            ),
             softmax_samples=self.softmax_samples,
             cuda_graphs=self.cuda_graphs,
         )
+        if policy.snapshot().head is not policy.views.reference.head:
+            written.trunk = None  # an encoder that learns is no trunk
 
-        rewards = np.zeros(written.responses.shape, dtype=np.float32)
-        played = np.zeros(written.responses.shape, dtype=bool)
-        waiting = []
-        for step in replay(lanes, openings, unpadded(written.responses), self.group_size):
-            rewards[step.episode, step.index], played[step.episode, step.index] = step.reward, True
-            self.num_timesteps += 1
-            self._update_info_buffer([step.info])
-            waiting.append(step)
-            if self.num_timesteps % self.n_envs == 0:  # callbacks count n_envs steps a call
-                _, _, paid, dones, infos = zip(*waiting, strict=True)
-                callback.update_locals(
-                    {"rewards": np.array(paid), "dones": np.array(dones), "infos": list(infos)}
-                )
-                waiting.clear()
-                if not callback.on_step():
-                    return False
-        if not np.isfinite(rewards).all():
-            raise CollabError("A wrapper around the environment gave a reward that is not finite.")
-        written.responses.masked_fill_(~torch.from_numpy(played).to(self.device), PAD)
-
+        first_step = self.num_timesteps
+        steps = self._play(
+            replay(lanes, openings, unpadded(written.responses), self.group_size), callback
+        )
+        counts, stops = zip(
+            *processes.gathered([(self.num_timesteps - first_step, not steps)]), strict=True
+        )
+        self.num_timesteps = first_step + sum(counts)
+        if any(stops):
+            return False
+        rewards, played, endings = tabulated(steps, written.responses)
+        written.responses.masked_fill_(~played, PAD)
         reference = reference_log_probs(
             policy.views.reference, written, policy.sampling, self.micro_batch_size
         )
-        self.rollout = Rollout(written, torch.from_numpy(rewards).to(self.device), reference)
+        self.rollout = Rollout(written, rewards, reference, openings, endings)
         with torch.no_grad():
             self.rollout.targets = self.targets(self.rollout)
         if policy.sampling.top_k is not None:
-            lost = mass_outside_top_k(policy.views.trained, written, policy.sampling)
+            lost = mass_outside_top_k(policy.snapshot(), written, policy.sampling)
             self.logger.record("rollout/mass_outside_top_k", lost)
         callback.on_rollout_end()
         return True
+
+    def _play(self, episodes: Iterator[Step], callback: BaseCallback) -> list[Step]:
+        """Count the steps, and show them to the callbacks. None are left if one says stop."""
+        steps = []
+        for step in episodes:
+            steps.append(step)
+            self.num_timesteps += 1
+            self._update_info_buffer([step.info])
+            if self.num_timesteps % self.n_envs == 0:  # callbacks count n_envs steps a call
+                _, _, paid, dones, infos = zip(*steps[-self.n_envs :], strict=True)
+                callback.update_locals(
+                    {"rewards": np.array(paid), "dones": np.array(dones), "infos": list(infos)}
+                )
+                if not callback.on_step():
+                    return []
+        return steps
 
     def train(self) -> None:
         optimizer, rollout = self.policy.optimizer, self.rollout
         clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
         history = defaultdict(list)
         for _ in range(self.n_epochs):
-            order = torch.from_numpy(self._random.permutation(self.n_episodes)).to(self.device)
-            for rows in order.split(self.batch_size):
+            order = torch.from_numpy(self._random.permutation(len(rollout.rewards))).to(self.device)
+            for rows in order.split(self.batch_size // processes.count()):
                 figures = self.accumulate_gradient(rows, clip_range)
                 parameters = self.policy.parameters()
                 norm = torch.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
                 if not (norm + figures["loss"]).isfinite():
                     optimizer.zero_grad()
-                    raise CollabError(
-                        f"The loss is not finite at step {self.num_timesteps}, so the weights were "
-                        "left as they were. Lower learning_rate, or the size of the reward."
-                    )
+                    raise CollabError(NOT_FINITE)
                 optimizer.step()
                 optimizer.zero_grad()
                 for name, value in (figures | {"gradient_norm": norm}).items():
                     history[name].append(value)
             self._n_updates += 1
 
-        kl = float(rollout.log_ratios.sum(1).mean())
+        kl = float(maths.mean(rollout.log_ratios.sum(1)))
         logged = {name: float(torch.stack(values).mean()) for name, values in history.items()}
         logged |= {"kl": kl, "kl_coef": self.kl_coef, "clip_range": clip_range}
-        logged["entropy_loss"] = float(rollout.written.log_probs[rollout.mask].mean())
+        logged["entropy_loss"] = float(maths.mean(rollout.written.log_probs[rollout.mask]))
         for name, figure in logged.items():
             self.logger.record(f"train/{name}", figure)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -247,7 +284,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     def accumulate_gradient(self, rows: Tensor, clip_range: float) -> dict[str, Tensor]:
         """The gradient of one minibatch's loss, a mean over its tokens, and figures to log."""
         rollout, written, backbone = self.rollout, self.rollout.written, self.policy.views.trained
-        token_count = rollout.mask[rows].sum()
+        token_count = processes.total(rollout.mask[rows].sum())
         means: dict[str, Tensor] = {}
         for piece in pieces(written, rows, self.micro_batch_size):
             mask = piece.responses != PAD
@@ -266,7 +303,10 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
             shares = {name: (term * mask).sum() / token_count for name, term in terms.items()}
             shares["loss"].backward()
             means = {name: means.get(name, 0) + share.detach() for name, share in shares.items()}
-        return means
+        for parameter in self.policy.parameters():
+            if parameter.grad is not None:
+                parameter.grad = processes.total(parameter.grad)
+        return processes.total(means)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "rollout", "_random"]

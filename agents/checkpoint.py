@@ -33,7 +33,8 @@ def progress_of(agent: BaseAlgorithm) -> dict[str, Any]:
 
 
 def save_checkpoint(agent: BaseAlgorithm, path: Path, progress: dict[str, Any]) -> None:
-    tensors = {f"policy/{name}": value for name, value in agent.policy.state_dict().items()}
+    weights = agent.policy.state_dict().items()  # copied, since safetensors refuses tied ones
+    tensors = {f"policy/{name}": value.to("cpu", copy=True) for name, value in weights}
     for index, moments in agent.policy.optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{index}/{name}": torch.as_tensor(v) for name, v in moments.items()}
     try:
@@ -55,9 +56,18 @@ def read_checkpoint(path: Path, part: str) -> tuple[dict[str, Tensor], dict[str,
         raise InputError(f"Cannot read the checkpoint {path}: {error}") from None
 
 
-def load_checkpoint(agent: BaseAlgorithm, path: Path) -> None:
+def load_weights(policy: torch.nn.Module, path: Path) -> dict[str, Any]:
+    """Gives the progress."""
     weights, progress = read_checkpoint(path, "policy")
-    agent.policy.load_state_dict(weights)
+    try:
+        policy.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"{path} does not fit the run's model as it is now: {error}") from None
+    return progress
+
+
+def load_checkpoint(agent: BaseAlgorithm, path: Path) -> None:
+    progress = load_weights(agent.policy, path)
     optimizer: dict[str, Any] = agent.policy.optimizer.state_dict() | {"state": {}}
     for key, value in read_checkpoint(path, "optimizer")[0].items():
         index, name = key.split("/")

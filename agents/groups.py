@@ -12,6 +12,7 @@ class GRPO(TextAgent):
     """Rewards are normalised within a group, and the KL penalty is a term of the loss."""
 
     settings_class = GroupSettings
+    task_table = "grpo"
 
     def targets(self, rollout: Rollout) -> dict[str, Tensor]:
         advantages = maths.group_normalised(rollout.rewards.sum(1), self.group_size)
@@ -27,6 +28,7 @@ class RLOO(TextAgent):
     """The baseline is the mean of the group's other responses, KL penalty included."""
 
     settings_class = GroupSettings
+    task_table = "rloo"
 
     def targets(self, rollout: Rollout) -> dict[str, Tensor]:
         totals = (rollout.rewards - self.kl_coef * rollout.log_ratios).sum(1)

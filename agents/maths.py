@@ -1,9 +1,14 @@
-"""Advantages and losses, on [responses, length] tensors."""
+"""Advantages and losses, on [responses, length] tensors. Statistics span every process."""
 
 import math
+from collections import Counter
+from itertools import pairwise
 
 import torch
 from torch import Tensor
+
+from collab_rlhf import processes
+from collab_rlhf.tokens import PAD
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
@@ -16,11 +21,42 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
     return advantages
 
 
+def mean(values: Tensor) -> Tensor:
+    total, count = processes.total(torch.stack([values.sum(), values.new_tensor(values.numel())]))
+    return total / count
+
+
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
     """Mean 0 and deviation 1 over real tokens. Equal values give 0, not their rounding errors."""
-    real = values[mask]
-    floor = 1e-4 * real.abs().max() + 1e-4
-    return (values - real.mean()) / real.std(correction=0).clamp(min=floor) * mask
+    center = mean(values[mask])
+    deviation = mean((values[mask] - center) ** 2).sqrt()
+    return (values - center) / deviation.clamp(min=1e-4 * center.abs() + 1e-4) * mask
+
+
+def less_step_means(values: Tensor, mask: Tensor, max_length: int) -> Tensor:
+    """Each token against the others at its step, where there are others."""
+    length = values.shape[1]
+    sums = torch.stack([(values * mask).sum(0), mask.sum(0)])
+    sums = processes.total(torch.nn.functional.pad(sums, (0, max_length - length)))
+    totals, counts = sums[:, :length]
+    return (values - torch.where(counts > 1, totals / counts, 0.0)) * mask
+
+
+def bigram_log_counts(responses: Tensor) -> Tensor:
+    """Per token: the log of how often the rollout has it after the token before it."""
+    own = responses.tolist()
+    counts = Counter(pair for row in processes.gathered(own) for pair in pairwise(row))
+    logs = [[0.0, *(math.log(counts[pair]) for pair in pairwise(row))] for row in own]
+    return torch.tensor(logs, device=responses.device) * (responses != PAD)
+
+
+def line_through(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The least-squares slope and intercept. The slope is 0 where `x` does not vary."""
+    x_mean, y_mean = mean(x), mean(y)
+    variance = mean((x - x_mean) ** 2)
+    varies = variance.sqrt() > 1e-4 * x_mean.abs()
+    slope = torch.where(varies, mean((x - x_mean) * (y - y_mean)) / variance, 0.0)
+    return slope, y_mean - slope * x_mean
 
 
 def group_normalised(totals: Tensor, group_size: int) -> Tensor:

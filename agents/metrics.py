@@ -8,12 +8,15 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
+from collab_rlhf import processes
 from collab_rlhf.agents.evaluation import Evaluation, evaluate
 from collab_rlhf.agents.health import Health
 from collab_rlhf.agents.policy import LMPolicy
+from collab_rlhf.devices import memory_advice
 from collab_rlhf.envs import TextEnv
 from collab_rlhf.errors import InputError
 from collab_rlhf.guards import DISTINCT_RESPONSES, distinct_2
+from collab_rlhf.progress import Stopwatch
 from collab_rlhf.text import markdown_table
 
 SHOWN_SAMPLES = 8
@@ -40,6 +43,7 @@ class MetricsCallback(BaseCallback):
         self.eval_every, self.split = eval_every, split
         self.episodes, self.final_episodes = episodes, final_episodes
         self.evaluations: dict[int, Evaluation] = {}  # by step
+        self.evaluating = Stopwatch()
         self.health = Health()
         self._ended: list[dict[str, Any]] = []
 
@@ -58,13 +62,14 @@ class MetricsCallback(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
-        ended, self._ended = self._ended, []
+        ended, self._ended = processes.gathered(self._ended), []
         if not ended:
             return
         figures, scaled = defaultdict(list), defaultdict(list)
         for info in ended:
             figures["reward/disagreement"].append(info["disagreement"])
             figures["rollout/prompts_cut"].append(info["prompt_cut"])
+            figures["rollout/finished"].append(info["finished"])
             for name, part in info["verdict"].parts.items():
                 figures[f"reward_abstained/{name}"].append(part.abstained)
                 if part.score is not None:
@@ -106,7 +111,10 @@ class MetricsCallback(BaseCallback):
         if not isinstance(policy, LMPolicy):
             raise InputError("Only an LMPolicy can be evaluated. Pass eval_every=0.")
         env: TextEnv = self.training_env.get_attr("text_env", [0])[0]
-        result = evaluate(policy.snapshot(), policy.views.reference, env, self.split, episodes)
+        respond = getattr(self.model, "respond", None)  # an agent may do more than sample
+        with self.evaluating, memory_advice("evaluating", "Pass eval_every=0, and evaluate later."):
+            backbones = policy.snapshot(), policy.views.reference
+            result = evaluate(*backbones, env, self.split, episodes, respond=respond)
         self.evaluations[step], self._evaluated_at = result, step
         for name, value in result.figures().items():
             if value is not None:

@@ -1,8 +1,8 @@
 """An SB3 actor-critic policy on a Transformers backbone."""
 
 import weakref
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from dataclasses import asdict
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from gymnasium import spaces
@@ -12,29 +12,22 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from collab_rlhf import models
+from collab_rlhf.agents.settings import PolicySettings
 from collab_rlhf.agents.stepwise import Follower, shared_hidden, steps_taken
-from collab_rlhf.backbone import Backbone, find_blocks, load_backbone
-from collab_rlhf.devices import Precision
+from collab_rlhf.backbone import Backbone, load_backbone
 from collab_rlhf.envs.spaces import FORMAT_VERSION, TokenSpace
-from collab_rlhf.errors import InputError
-from collab_rlhf.layers import for_inference
+from collab_rlhf.errors import CollabError, InputError
 from collab_rlhf.sampling import choose
-from collab_rlhf.settings import Checked, Count, Positive, build, check_version
+from collab_rlhf.settings import build, check_version
 
-
-@dataclass(frozen=True)
-class PolicySettings(Checked):
-    """What `policy_kwargs` takes, beside SB3's `optimizer_class` and `optimizer_kwargs`."""
-
-    model: models.ModelName | None = None  # the environment's, or one with its vocabulary
-    train_blocks: Count | Literal["all"] = 2  # counted from the top
-    temperature: Positive = 1.0
-    top_k: Count | None = None
-    precision: Precision = "auto"
+NOT_FINITE = (
+    "The loss or its gradient is not finite, so the weights were left as they were. Lower "
+    "learning_rate, or the size of the reward."
+)
 
 
 class Views(NamedTuple):
-    """The policy and the frozen model that it started from. They share a trunk."""
+    """The policy and the frozen model that it started from. They share any trunk."""
 
     trained: Backbone
     reference: Backbone
@@ -48,7 +41,7 @@ class Decision(NamedTuple):
 
 
 class LMPolicy(ActorCriticPolicy):
-    """A language model's top blocks, and a value head.
+    """The trained part of a language model, and a value head.
 
     Only these are the policy's own, so only these are trained, moved and saved. The rest of
     the model is frozen, and shared with every other user in the process.
@@ -94,11 +87,9 @@ class LMPolicy(ActorCriticPolicy):
 
     def _build(self, lr_schedule: Schedule) -> None:
         """In place of SB3's networks, and of its initialisation, which would wipe the weights."""
-        model = models.load_language_model(self.model_name)
-        count = self.settings.train_blocks
-        self.blocks = nn.ModuleList(list(find_blocks(model))[0 if count == "all" else -count :])
-        models.unmapped(self.blocks).requires_grad_(True)
-        self.value_net = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
+        self.part = self.settings.part_of(self.model_name)
+        self.add_module(self.part.key, self.part.module.eval())
+        self.value_net = nn.Linear(self.part.width, 1)
         nn.init.zeros_(self.value_net.weight)
         nn.init.zeros_(self.value_net.bias)
         self.optimizer = self.optimizer_class(
@@ -106,13 +97,23 @@ class LMPolicy(ActorCriticPolicy):
         )
         self._views: Views | None = None
         self._weights_changed()
-        self.optimizer.register_step_post_hook(self._weights_changed)
+        self._watch_optimizer()
         self.register_load_state_dict_post_hook(LMPolicy._weights_changed)
+
+    def _watch_optimizer(self) -> None:
+        self.optimizer.register_step_pre_hook(self._require_finite_gradient)
+        self.optimizer.register_step_post_hook(self._weights_changed)
+
+    def _require_finite_gradient(self, *_: Any) -> None:
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        if not nn.utils.get_total_norm(gradients).isfinite():
+            self.optimizer.zero_grad()
+            raise CollabError(NOT_FINITE)
 
     def _weights_changed(self, *_: Any) -> None:
         self._snapshot: Backbone | None = None
         self._followers: dict[Backbone, Follower] = {}
-        self._stamp = [parameter._version for parameter in self.blocks.parameters()]
+        self._stamp = [parameter._version for parameter in self.part.module.parameters()]
         self.decision: Decision | None = None
 
     @property
@@ -121,19 +122,18 @@ class LMPolicy(ActorCriticPolicy):
         if self._views is None or self._views.trained.compute.device != self.device:
             compute = models.compute_for(self.model_name, self.device, self.settings.precision)
             base = load_backbone(self.model_name, compute)
-            frozen = base.blocks[-len(self.blocks) :]
-            self._views = Views(base.with_top(list(self.blocks)), base.with_top(frozen))
+            trained = self.part.trained(base, self.settings.gradient_checkpointing)
+            self._views = Views(trained, self.part.reference(base))
             self._weights_changed()
         return self._views
 
     def snapshot(self) -> Backbone:
         """The policy as it is now, packed for generation."""
         reference = self.views.reference
-        if self._stamp != [parameter._version for parameter in self.blocks.parameters()]:
+        if self._stamp != [parameter._version for parameter in self.part.module.parameters()]:
             self._weights_changed()  # edited in place
         if self._snapshot is None:
-            top = [for_inference(block, reference.compute) for block in self.blocks]
-            self._snapshot = load_backbone(self.model_name, reference.compute).with_top(top)
+            self._snapshot = self.part.snapshot(load_backbone(self.model_name, reference.compute))
         return self._snapshot
 
     def train(self, mode: bool = True) -> Self:
@@ -144,18 +144,22 @@ class LMPolicy(ActorCriticPolicy):
         # At unit length, a step of the value head means the same for every model.
         return self.value_net(nn.functional.normalize(hidden, dim=-1) * hidden.shape[-1] ** 0.5)
 
+    def _acting(self) -> Backbone:
+        return self.views.trained if torch.is_grad_enabled() else self.snapshot()
+
     def _hidden(self, observations: Any, backbone: Backbone | None = None) -> Tensor:
-        observations = observations.long()
+        observations, backbone = observations.long(), backbone or self._acting()
         if torch.is_grad_enabled():
-            return shared_hidden(backbone or self.views.trained, observations, self.text)
-        backbone = backbone or self.snapshot()
+            return shared_hidden(backbone, observations, self.text)
         if backbone not in self._followers:
             self._followers[backbone] = Follower(backbone, self.text)
         return self._followers[backbone].hidden(observations)
 
-    def _logits(self, observations: Any, hidden: Tensor) -> Tensor:
+    def _logits(
+        self, observations: Any, hidden: Tensor, backbone: Backbone | None = None
+    ) -> Tensor:
         steps = steps_taken(observations, self.text)
-        return self.views.trained.head.logits(hidden, steps, self.sampling)
+        return (backbone or self._acting()).head.logits(hidden, steps, self.sampling)
 
     def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         hidden = self._hidden(obs)
@@ -173,7 +177,8 @@ class LMPolicy(ActorCriticPolicy):
     def log_ratios(self, decision: Decision) -> Tensor:
         """log policy − log reference for each action, both as they would be sampled."""
         observations, actions = decision.observations, decision.actions[:, None]
-        logits = self._logits(observations, self._hidden(observations, self.views.reference))
+        reference = self.views.reference
+        logits = self._logits(observations, self._hidden(observations, reference), reference)
         among = logits if decision.allowed is None else logits.gather(1, decision.allowed)
         return decision.log_probs - (logits.gather(1, actions)[:, 0] - among.logsumexp(1))
 
@@ -188,7 +193,7 @@ class LMPolicy(ActorCriticPolicy):
     def evaluate_actions(self, obs: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         hidden, steps = self._hidden(obs), steps_taken(obs, self.text)
         waiting, taken, entropies = actions.long().flatten(), [], []
-        for log_probs in self.views.trained.head.distributions(hidden, steps, self.sampling):
+        for log_probs in self._acting().head.distributions(hidden, steps, self.sampling):
             own, waiting = waiting[: len(log_probs)], waiting[len(log_probs) :]
             if self.sampling.top_k is not None:
                 log_probs = self._cut(log_probs, own).log_softmax(-1)
@@ -224,11 +229,8 @@ class LMPolicy(ActorCriticPolicy):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.optimizer.register_step_post_hook(self._weights_changed)
+        self._watch_optimizer()
 
     def plain_model(self) -> Any:
         """The trained model as Transformers alone would hold it, in fp32 on the CPU."""
-        model = models.load_plain(self.model_name, models.language_model_class(self.model_name))
-        top = list(find_blocks(model))[-len(self.blocks) :]
-        nn.ModuleList(top).load_state_dict(self.blocks.state_dict())
-        return model
+        return self.part.plain_model()

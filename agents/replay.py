@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import torch
 from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, is_vecenv_wrapped
+from torch import Tensor
 
+from collab_rlhf import processes
 from collab_rlhf.agents.stock import KLPenalty, VecKLPenalty
 from collab_rlhf.envs import RewardWrapper
 from collab_rlhf.envs.codec import Opening
-from collab_rlhf.errors import InputError
+from collab_rlhf.errors import CollabError, InputError
 
 
 class Step(NamedTuple):
@@ -66,6 +69,14 @@ def lanes_of(venv: VecEnv) -> list[Lane]:
     return [Lane(env, None if inner is venv else venv) for env in inner.envs]
 
 
+def share_reward_state(lanes: Sequence[Lane]) -> None:
+    """Among many processes, the main one calibrates and refits, and the others take its scales."""
+    for reward in [lane.wrapper.scorer for lane in lanes] if processes.count() > 1 else ():
+        if processes.is_main():
+            reward.prepare()
+        reward.load_state(processes.from_main(reward.state()))
+
+
 def replay(
     lanes: Sequence[Lane],
     openings: Sequence[Opening],
@@ -84,3 +95,18 @@ def replay(
             yield step
             if step.done:  # early, if a wrapper such as TimeLimit says so
                 break
+
+
+def tabulated(steps: Sequence[Step], like: Tensor) -> tuple[Tensor, Tensor, list[dict[str, Any]]]:
+    """The rewards and the mask of the steps taken, shaped `like` the responses; the last infos."""
+    rewards, played = np.zeros(like.shape, dtype=np.float32), np.zeros(like.shape, dtype=bool)
+    episodes, indices, paid, _, infos = zip(*steps, strict=True)
+    rewards[episodes, indices], played[episodes, indices] = paid, True
+    if not np.isfinite(rewards).all():
+        raise CollabError("A wrapper around the environment gave a reward that is not finite.")
+    endings = list(dict(zip(episodes, infos, strict=True)).values())
+    return (
+        torch.from_numpy(rewards).to(like.device),
+        torch.from_numpy(played).to(like.device),
+        endings,
+    )

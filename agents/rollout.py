@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from collab_rlhf.backbone import Backbone
+from collab_rlhf.envs.codec import Opening
 from collab_rlhf.head import Sampling, Support
 from collab_rlhf.sampling import Generation, real_positions, token_log_probs
 from collab_rlhf.tokens import PAD, longest, similar_lengths
@@ -79,11 +81,13 @@ def mass_outside_top_k(backbone: Backbone, written: Generation, sampling: Sampli
 
 @dataclass
 class Rollout:
-    """Everything is [responses, length], and 0 past a response's end."""
+    """Every tensor is [responses, length], and 0 past a response's end."""
 
     written: Generation
     rewards: Tensor  # the environment's, with no KL
     reference_log_probs: Tensor
+    openings: list[Opening]
+    endings: list[dict[str, Any]]  # each episode's last info
     targets: dict[str, Tensor] = field(default_factory=dict)  # advantages, and a critic's returns
 
     @property

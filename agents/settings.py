@@ -1,17 +1,57 @@
-"""The fast agents' keyword arguments. A task's `[agent]` table gives its own defaults."""
+"""The policy's and the fast agents' keyword arguments. A task gives its own defaults."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from collab_rlhf.settings import Checked, Count, Fraction, NonNegative, NonNegativeInt, Positive
+from collab_rlhf.agents.trained_parts import Adapters, Everything, TopBlocks
+from collab_rlhf.devices import Precision
+from collab_rlhf.errors import InputError
+from collab_rlhf.models import ModelName
+from collab_rlhf.settings import (
+    Checked,
+    Count,
+    Fraction,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    setting_names,
+)
+
+
+@dataclass(frozen=True)
+class PolicySettings(Checked):
+    """What `policy_kwargs` takes, beside SB3's `optimizer_class` and `optimizer_kwargs`."""
+
+    model: ModelName | None = None  # the environment's, or one with its vocabulary
+    # Counted from the top. By default 2, or with LoRA all.
+    train_blocks: Count | Literal["all", "everything"] | None = None
+    lora_rank: NonNegativeInt = 0
+    gradient_checkpointing: bool = False
+    temperature: Positive = 1.0
+    top_k: Count | None = None
+    precision: Precision = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lora_rank and self.train_blocks == "everything":
+            raise InputError("LoRA adapts blocks: give train_blocks a number, or 'all'.")
+
+    def part_of(self, model: str) -> TopBlocks:
+        blocks = self.train_blocks or ("all" if self.lora_rank else 2)
+        if blocks == "everything":
+            return Everything(model)
+        count = None if blocks == "all" else blocks
+        return Adapters(model, count, self.lora_rank) if self.lora_rank else TopBlocks(model, count)
 
 
 @dataclass(eq=False)
 class AgentSettings(Checked):
-    learning_rate: NonNegative | Callable[[float], float] = 2e-4
+    # By default, `rate_scale` times a rate that suits the model and the part that is trained.
+    learning_rate: NonNegative | Callable[[float], float] | None = None
+    rate_scale: Positive = 1.0
     # Steps over which a constant learning rate falls to a fifth. It does not depend on a run's
     # length, so a short run is the start of a long one.
     decay_steps: NonNegativeInt = 0
@@ -30,14 +70,44 @@ class AgentSettings(Checked):
     # Steps between evaluations, and 0 for none. By default 5,000 if there is a TensorBoard log.
     eval_every: NonNegativeInt | None = None
 
+    def require_even_shares(self, processes: int) -> None:
+        """The sizes are totals, which the processes divide among them."""
+        if self.batch_size % processes or self.n_episodes % (self.group_size * processes):
+            raise InputError(
+                f"n_episodes ({self.n_episodes}) must be a multiple of group_size "
+                f"({self.group_size}) times the number of processes ({processes}), and batch_size "
+                f"({self.batch_size}) of the number of processes."
+            )
+
 
 @dataclass(eq=False)
 class PPOSettings(AgentSettings):
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 0.95
     vf_coef: NonNegative = 0.1
+    # The critic asks the reward's local models about every such prefix. 0 asks about none.
+    judge_prefixes: NonNegativeInt = 0
+    # The price of a bigram that a rollout repeats, which keeps responses unlike one another.
+    novelty: NonNegative = 0.0
 
 
 @dataclass(eq=False)
 class GroupSettings(AgentSettings):
     group_size: Annotated[int, Field(ge=2)] = 4
+
+
+@dataclass(eq=False)
+class BestOfSettings(AgentSettings):
+    group_size: Count = 4  # the N
+
+
+AGENT_TABLES = ("ppo", "grpo", "rloo")
+
+
+def task_defaults(table: dict[str, Any], agent: str, settings_class: type) -> dict[str, Any]:
+    """A task's `[agent]` table, and over it the one for this agent, such as `[agent.grpo]`."""
+    # A task may set a critic's options, which an agent with no critic passes over.
+    others = {*setting_names(PPOSettings), *AGENT_TABLES} - set(setting_names(settings_class))
+    if not isinstance(own := table.get(agent, {}), dict):
+        raise InputError(f"The task's agent.{agent} must be a table of settings, not {own!r:.80}.")
+    return {key: value for key, value in table.items() if key not in others} | own

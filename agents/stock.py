@@ -9,6 +9,7 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from collab_rlhf import processes
 from collab_rlhf.agents.policy import Decision, LMPolicy
 from collab_rlhf.errors import InputError
 
@@ -107,6 +108,8 @@ def with_kl(env: VecEnv | gym.Env, kl_coef: float = KL_COEF) -> VecKLPenalty | K
     """
     if not kl_coef >= 0:
         raise InputError(f"kl_coef cannot be {kl_coef}: it must be 0 or more.")
+    if processes.count() > 1:
+        raise InputError("SB3's own agents train in one process. TextPPO, GRPO and RLOO scale out.")
     if isinstance(env, VecEnv):
         return VecKLPenalty(env, kl_coef)
     return KLPenalty(env if is_wrapped(env, Monitor) else Monitor(env), kl_coef)

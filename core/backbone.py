@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from collab_rlhf import models
 from collab_rlhf.devices import Compute
 from collab_rlhf.errors import InputError
-from collab_rlhf.head import Head
+from collab_rlhf.head import Head, TrainedHead
 from collab_rlhf.layers import for_inference, rebuilt, stack_of
 from collab_rlhf.shortcuts import Shortcuts
 from collab_rlhf.tokens import PAD, longest
@@ -19,6 +19,11 @@ from collab_rlhf.tokens import PAD, longest
 def find_blocks(model: Any) -> nn.ModuleList:
     """The stack of transformer blocks that writes the response."""
     return stack_of(model.get_decoder())
+
+
+def _output_bias(model: Any) -> Tensor | None:
+    bias = getattr(model, "final_logits_bias", model.get_output_embeddings().bias)
+    return None if bias is None else bias.flatten()
 
 
 def positions_of(mask: Tensor) -> Tensor:
@@ -40,7 +45,10 @@ class Backbone:
         self.encoder: Any = model.get_encoder() if is_seq2seq else None
         self.decoder = model.get_decoder()
         self.start_token: int = model.generation_config.decoder_start_token_id or 0
-        self.head = self._read_head(model, vocabulary)
+        self.vocabulary = vocabulary
+        self.softcap = getattr(self.config.get_text_config(), "final_logit_softcapping", None)
+        self.logit_scale = self._measure_logit_scale(model)
+        self.head = Head(*self._head_weights(model), self.softcap, compute)
 
         self.encoder, self.decoder = (
             part and models.unmapped(for_inference(part, compute)).to(compute.device)
@@ -49,7 +57,7 @@ class Backbone:
         self.blocks = list(find_blocks(self.decoder))
 
     @torch.no_grad()
-    def _read_head(self, model: Any, vocabulary: int) -> Head:
+    def _measure_logit_scale(self, model: Any) -> float:
         """Families scale or cap their logits in different places, so measure what this one does."""
         tokens = torch.arange(1, 4)[None]
         if self.encoder is None:
@@ -59,13 +67,10 @@ class Backbone:
             expected = model(input_ids=tokens, decoder_input_ids=tokens).logits[0]
             encoded = self.encoder(input_ids=tokens)[0]
             hidden = self.decoder(input_ids=tokens, encoder_hidden_states=encoded)[0][0]
-        softcap = getattr(self.config.get_text_config(), "final_logit_softcapping", None)
-        if softcap:
-            expected = torch.atanh(expected / softcap) * softcap
+        if self.softcap:
+            expected = torch.atanh(expected / self.softcap) * self.softcap
         layer = model.get_output_embeddings()
-        bias = getattr(model, "final_logits_bias", layer.bias)
-        if bias is not None:
-            bias = bias.flatten()
+        if (bias := _output_bias(model)) is not None:
             expected = expected - bias
         unusable = InputError(f"{type(model).__name__} is not a supported text generator.")
         if hidden.shape[-1] != layer.weight.shape[1]:
@@ -74,13 +79,31 @@ class Backbone:
         scale = float((expected.double() * raw).sum() / raw.double().square().sum())
         if (expected - scale * raw).norm() > 1e-3 * expected.norm():
             raise unusable
-        if vocabulary > len(layer.weight):
+        if self.vocabulary > (rows := len(layer.weight)):
             raise InputError(
-                f"The tokenizer has {vocabulary} tokens, but the model only {len(layer.weight)}."
+                f"The tokenizer has {self.vocabulary} tokens, but the model only {rows}."
             )
-        weight = layer.weight[:vocabulary]
-        weight = weight if abs(scale - 1) < 1e-5 else weight * scale
-        return Head(weight, None if bias is None else bias[:vocabulary], softcap, self.compute)
+        return 1.0 if abs(scale - 1) < 1e-5 else scale
+
+    def _head_weights(self, model: Any) -> tuple[Tensor, Tensor | None]:
+        weight, bias = model.get_output_embeddings().weight[: self.vocabulary], _output_bias(model)
+        weight = weight if self.logit_scale == 1 else weight * self.logit_scale
+        return weight, None if bias is None else bias[: self.vocabulary]
+
+    def with_every_weight_of(self, model: Any, *, frozen: bool) -> Self:
+        """A view with no trunk: on `model`'s own weights or, if `frozen`, on a packed copy."""
+        view = copy.copy(self)
+        view.shortcuts = Shortcuts()
+        view.encoder, view.decoder = self.encoder and model.get_encoder(), model.get_decoder()
+        weights = functools.partial(self._head_weights, model)
+        if frozen:
+            view.encoder = view.encoder and for_inference(view.encoder, self.compute)
+            view.decoder = for_inference(view.decoder, self.compute)
+            with torch.no_grad():
+                view.head = Head(*weights(), self.softcap, self.compute)
+        else:
+            view.head = TrainedHead(weights, self.softcap, self.compute)
+        return view
 
     def with_top(self, top: list[nn.Module]) -> Self:
         """A view whose last blocks are `top`. Those below are its trunk."""

@@ -1,11 +1,14 @@
 """Where a model runs, and in what precision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
 
-from collab_rlhf.errors import InputError, unknown
+from collab_rlhf import processes
+from collab_rlhf.errors import CollabError, InputError, unknown
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -15,6 +18,7 @@ MIN_BF16_WIDTH = 256
 
 def resolve_device(name: str | torch.device = "auto") -> torch.device:
     """CUDA where there is one. Asking for a device that is missing is an error, unlike in SB3."""
+    processes.count()  # which gives each of many processes its own GPU
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = str(name).partition(":")
@@ -28,6 +32,18 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
             "CUDA devices. Use device='cpu' or 'auto'."
         )
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+@contextmanager
+def memory_advice(doing: str, advice: str) -> Iterator[None]:
+    """Turn running out of memory into an error that says what to change."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        on_cpu = "DefaultCPUAllocator" in str(error)  # which has no error class of its own
+        if not on_cpu and not isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise
+        raise CollabError(f"Out of memory while {doing}. {advice}") from error
 
 
 def has_bf16(device: torch.device) -> bool:

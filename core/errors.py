@@ -16,6 +16,10 @@ class JudgeError(CollabError, RuntimeError):
     """A judge keeps failing, so its reward cannot be trusted."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal asked training to stop. The one argument is its number."""
+
+
 def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`."""
     choices = sorted(choices)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,12 +17,13 @@ from collab_rlhf.errors import InputError
 T = TypeVar("T")
 
 CACHE_VERSION = 1
+DRAFT = ".draft"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft path, which takes the place of `path` once it is whole and on disk."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}{DRAFT}")
     try:
         yield draft
         with draft.open("rb+") as written:
@@ -29,6 +31,17 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder_at(path: Path) -> Iterator[Path]:
+    """Yield a draft folder, which becomes the vacant `path` once it is whole."""
+    require_vacant(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(DRAFT, ".", path.parent) as scratch:
+        (draft := Path(scratch, "folder")).mkdir()
+        yield draft
+        draft.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,11 +1,12 @@
 """The output head: from hidden states to next-token probabilities, a few positions at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from collab_rlhf.devices import Compute
 from collab_rlhf.layers import FrozenLinear
@@ -44,17 +45,13 @@ class Head:
     def __init__(
         self, weight: Tensor, bias: Tensor | None, softcap: float | None, compute: Compute
     ) -> None:
-        if softcap is None:
-            # The softmax is the same, and GPT-2's logits move from −110 to near 0, where bf16
-            # is ten times finer.
-            weight = weight - weight.mean(0)
-        self.weight = weight.to(compute.device, compute.dtype)
+        self.weight = _ready(weight, softcap, compute)
         self.linear = FrozenLinear(self.weight, bias, compute)
         self.softcap = softcap
-        self.device = compute.device
+        self.device, self.vocabulary = compute.device, len(weight)
 
     def _rows(self, level: int) -> int:
-        return max(1, CHUNK_LOGITS[self.device.type][level] // len(self.weight))
+        return max(1, CHUNK_LOGITS[self.device.type][level] // self.vocabulary)
 
     def _chunks(self, count: int, level: int = 0) -> Iterator[slice]:
         size = self._rows(level)
@@ -163,6 +160,56 @@ class Head:
             )
             for raw, at in zip(raws, own_steps, strict=True):
                 yield self._logits(raw.to(torch.float32, copy=True), at, sampling).log_softmax(-1)
+
+
+class TrainedHead(Head):
+    """An output layer that learns. Its logits are computed again in the backward pass."""
+
+    def __init__(
+        self,
+        weights: Callable[[], tuple[Tensor, Tensor | None]],
+        softcap: float | None,
+        compute: Compute,
+    ) -> None:
+        self.weights, self.softcap, self.compute = weights, softcap, compute
+        self.device, self.vocabulary = compute.device, len(weights()[0])
+
+    def _layer(self) -> Callable[[Tensor], Tensor]:
+        (weight, bias), dtype = self.weights(), self.compute.dtype
+        weight = _ready(weight, self.softcap, self.compute)
+        bias = None if bias is None else bias.to(dtype)
+        return lambda hidden: torch.nn.functional.linear(hidden.to(dtype), weight, bias)
+
+    def _raw(self, hidden: Tensor) -> Tensor:
+        return self._layer()(hidden)
+
+    def log_probs(
+        self,
+        hidden: Tensor,
+        tokens: Tensor,
+        steps: Tensor,
+        sampling: Sampling,
+        support: Support | None = None,
+    ) -> Tensor:
+        layer = self._layer()
+
+        def taken(states: Tensor, part: slice) -> Tensor:
+            logits = self._logits(layer(states), steps[part], sampling)
+            among = logits
+            if support is not None:
+                among = logits.gather(1, support.ids[part]) + support.offsets[part]
+            return logits.gather(1, tokens[part, None])[:, 0] - among.logsumexp(1)
+
+        parts = self._chunks(len(hidden))
+        return torch.cat([checkpoint(taken, hidden[p], p, use_reentrant=False) for p in parts])
+
+
+def _ready(weight: Tensor, softcap: float | None, compute: Compute) -> Tensor:
+    if softcap is None:
+        # The softmax is the same, and GPT-2's logits move from −110 to near 0, where bf16 is ten
+        # times finer.
+        weight = weight - weight.mean(0)
+    return weight.to(compute.device, compute.dtype)
 
 
 def _less_one_hot(probs: Tensor, chosen: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from collab_rlhf.devices import Compute, Precision
 from collab_rlhf.errors import InputError, first_line
@@ -20,6 +21,9 @@ T = TypeVar("T")
 M = TypeVar("M", bound=torch.nn.Module)
 
 ModelName = str | os.PathLike[str]
+
+EVERY_MODEL = "*"
+_trusted: set[str] = set()
 
 
 def canonical(name: ModelName) -> str:
@@ -46,10 +50,21 @@ def once_per_model(load: Callable[Concatenate[str, P], T]) -> Callable[Concatena
     return wrapper
 
 
+def trust(name: ModelName = EVERY_MODEL) -> None:
+    """Let a model, or every model, run the code that comes with it in this process."""
+    _trusted.add(canonical(name))
+
+
 def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
+    trusted = not _trusted.isdisjoint((canonical(name), EVERY_MODEL))
     try:
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
+        return loader.from_pretrained(name, trust_remote_code=trusted, **options)
+    except (OSError, ValueError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"The model {name!r} comes with code of its own. Read it, then pass "
+                "--trust-remote-code, or trust_remote_code=True to gym.make."
+            ) from None
         where = (
             "The folder does not hold a model of the kind needed"
             if Path(name).is_dir()

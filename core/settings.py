@@ -14,6 +14,8 @@ from collab_rlhf.errors import InputError, unknown
 
 T = TypeVar("T")
 
+MAX_TOML_BYTES = 16 * 1024**2
+
 Count = Annotated[int, Field(ge=1)]
 NonNegativeInt = Annotated[int, Field(ge=0)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -77,6 +79,8 @@ def check_version(found: object, supported: int, source: object) -> None:
 def read_toml(path: Path, version: int) -> dict[str, Any]:
     """A TOML file's keys. A file that states no version is taken as the current one."""
     try:
+        if path.stat().st_size > MAX_TOML_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_TOML_BYTES >> 20} MiB.")
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {error}") from None

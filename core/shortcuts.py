@@ -1,10 +1,12 @@
 """Work that a model's forward pass can skip: its frozen trunk, and outputs that nothing reads."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from collab_rlhf.layers import rebuilt, stack_of
 
@@ -13,6 +15,11 @@ def _stand_in(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
     view = copy.copy(module)  # some models read attributes of their parts
     view.forward = forward
     return view
+
+
+def recomputed(block: nn.Module) -> nn.Module:
+    """A view that keeps no activations, and runs again in the backward pass."""
+    return _stand_in(block, functools.partial(checkpoint, block, use_reentrant=False))
 
 
 class Shortcuts:

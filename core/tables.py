@@ -1,7 +1,5 @@
 """One reader for people's tables: prompts, rows to score and preference pairs."""
 
-import csv
-import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,10 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from collab_rlhf.delimited import read_delimited
 from collab_rlhf.errors import InputError, first_line, unknown
 
 MAX_FILE_BYTES = 2 * 1024**3
+MAX_ROWS = 10_000_000
 MAX_TEXT_CHARACTERS = 1_000_000
+MAX_NESTING = 64
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 PROMPT_COLUMNS = ("prompt", "prompts", "messages", "question", "instruction", "query", "text")
 
 Row = dict[str, Any]
@@ -50,114 +52,117 @@ class Table:
         if (column := self.find(usual, chosen, flag)) is None:
             raise InputError(
                 f"{self.name} has no {usual[0]!r} column; its columns are {self.columns()[:20]}. "
-                + (f"Name one with {flag}. " if flag else "")
-                + "In a CSV or TSV file the header must be the first row, with no title above it."
+                + (f"Name one with {flag}." if flag else "")
             )
         return column
 
 
-def read_table(source: Source, *, bare: str = "prompt", encoding: str = "utf-8") -> Table:
-    """Read a file, a hub data set's name, a `datasets.Dataset` or a list.
+def read_table(
+    source: Source, expected: Sequence[str] = PROMPT_COLUMNS, encoding: str = "utf-8"
+) -> Table:
+    """Read a file, a hub data set's name, a `datasets.Dataset`, a data frame or a list.
 
-    An entry that is not a mapping, such as a line of plain text, becomes the column `bare`.
+    A header is known from a title above it by holding one of the `expected` names. An entry that
+    is not a mapping, such as a line of plain text, becomes the column `prompt`.
     """
     if isinstance(source, str | os.PathLike):
-        name, entries = str(source), _read_named(source, encoding)
+        name, entries = str(source), _read_named(source, expected, encoding)
     elif isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(f"Expected a file, a list or one Dataset, not a {type(source).__name__}.")
+    elif hasattr(source, "iterrows"):  # iterating over a data frame gives its columns' names
+        name, entries = "The data frame", json.loads(source.to_json(orient="records"))  # type: ignore[attr-defined]
     else:
         name, entries = "The list", getattr(source, "to_list", lambda: source)()
-    rows = [entry if isinstance(entry, dict) else {bare: entry} for entry in entries]
+    rows = [entry if isinstance(entry, dict) else {"prompt": entry} for entry in entries]
     if not rows:
         raise InputError(f"{name} has no rows.")
     return Table(name, rows)
 
 
-def _read_named(source: str | os.PathLike[str], encoding: str) -> Iterable[Any]:
+def _read_named(source: str | os.PathLike[str], expected: Sequence[str], encoding: str) -> list:
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
-    readers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _csv, ".tsv": _csv}
-    suffixes = [*readers, ".txt", ".parquet"]
     if not path.is_file():
-        if suffix in suffixes or path.exists() or str(source).count("/") != 1:
+        if suffix in SUFFIXES or path.exists() or str(source).count("/") != 1:
             raise InputError(f"There is no file {path}.")
         return _hub(str(source))
-    if suffix not in suffixes:
-        raise unknown(f"file type of {path}:", suffix, suffixes)
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB.")
+    if suffix not in SUFFIXES:
+        raise unknown(f"file type of {path}:", suffix, SUFFIXES)
+    _require_within_limits(path, path.stat().st_size, 0)
     if suffix == ".parquet":
         return _parquet(path)
+    text = _decoded(path, encoding)
+    _require_within_limits(path, 0, text.count("\n"))
+    if suffix in (".csv", ".tsv"):
+        return read_delimited(path, text, expected, MAX_TEXT_CHARACTERS)
+    # Never splitlines(): Unicode line separators occur inside rows.
+    return text.rstrip("\n").split("\n") if suffix == ".txt" else _json(path, text)
+
+
+def _require_within_limits(path: Path, size: int, lines: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB.")
+    if lines > MAX_ROWS:
+        raise InputError(f"{path} is longer than the limit of {MAX_ROWS:,} rows.")
+
+
+def _decoded(path: Path, encoding: str) -> str:
     try:
         text = path.read_text(encoding=encoding).removeprefix("\ufeff")
+        if "\0" in text:
+            raise UnicodeError("it holds null characters, as UTF-16 does")
     except (UnicodeError, LookupError) as error:
         raise InputError(
             f"{path} is not {encoding} text ({error}). Save it as UTF-8, or name its encoding "
             "with --encoding."
         ) from None
-    # Never splitlines(): Unicode line separators occur inside rows.
-    return readers[suffix](path, text) if suffix in readers else text.rstrip("\n").split("\n")
+    return text
 
 
 def _json(path: Path, text: str) -> list[Any]:
     is_array = path.suffix.lower() == ".json" and text.lstrip().startswith("[")
     entries, number = [], 1
     try:
-        if is_array:
-            return json.loads(text)
-        for number, line in enumerate(text.split("\n"), 1):  # noqa: B007
-            if line.strip():
-                entries.append(json.loads(line))
+        for number, part in enumerate([text] if is_array else text.split("\n"), 1):  # noqa: B007
+            if part.strip():
+                entries.append(entry := json.loads(part))
+                if part.count("[") + part.count("{") > MAX_NESTING:
+                    _require_shallow(entry)
+                if "\\ud" in part or "\\uD" in part:  # half a character would fail in a tokenizer
+                    json.dumps(entry, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         where = f"{path}, line {number + error.lineno - 1}"
         raise InputError(f"{where}: invalid or cut-off JSON ({error.msg}).") from None
     except RecursionError:
-        raise InputError(f"{path}, line {number}: the JSON is nested too deeply.") from None
-    return entries
+        raise InputError(
+            f"{path}, line {number}: the JSON is nested too deeply. The limit is {MAX_NESTING}."
+        ) from None
+    except ValueError as error:
+        raise InputError(f"{path}, line {number}: {error}") from None
+    return entries[0] if is_array else entries
 
 
-def _csv(path: Path, text: str) -> list[Row]:
-    try:
-        dialect = csv.Sniffer().sniff(text.lstrip("\n").partition("\n")[0], ",;\t|")
-        delimiter, spaced = dialect.delimiter, dialect.skipinitialspace
-    except csv.Error:  # a single column
-        delimiter, spaced = "\t" if path.suffix.lower() == ".tsv" else ",", False
-    csv.field_size_limit(max(MAX_TEXT_CHARACTERS, csv.field_size_limit()))
-
-    def parse(quoting: Any) -> list[tuple[int, list[str]]]:
-        reader = csv.reader(
-            io.StringIO(text),
-            delimiter=delimiter,
-            quoting=quoting,
-            skipinitialspace=spaced,
-            strict=True,
-        )
-        try:
-            return [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
-        except csv.Error as error:
-            if delimiter == "\t" and quoting != csv.QUOTE_NONE:
-                return parse(csv.QUOTE_NONE)  # plain TSV, where a quotation mark is only text
-            raise InputError(f"{path}, line {reader.line_num}: {error}.") from None
-
-    if not (lines := parse(csv.QUOTE_MINIMAL)):
-        return []
-    header = lines[0][1]
-    if len(set(named := [name for name in header if name])) < len(named):
-        raise InputError(f"{path} has two columns of the same name: {header}.")
-    for number, cells in lines[1:]:
-        if "".join(cells[len(header) :]).strip():
-            raise InputError(
-                f"{path}, line {number}: {len(cells)} cells under a header of {len(header)}. "
-                f"Remove any title above the header, and quote text that holds {delimiter!r}."
-            )
-    return [dict(zip(header, cells, strict=False)) for _, cells in lines[1:]]
+def _require_shallow(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        holders = [item for item in level if isinstance(item, dict | list)]
+        if not holders:
+            return
+        level = [v for item in holders for v in (item.values() if isinstance(item, dict) else item)]
+    raise RecursionError
 
 
 def _parquet(path: Path) -> list[Row]:
     import pyarrow.parquet
 
     try:
-        return pyarrow.parquet.read_table(path).to_pylist()
+        with pyarrow.parquet.ParquetFile(path) as file:
+            _require_within_limits(path, 0, file.metadata.num_rows)
+            batches, size = [], 0
+            for batch in file.iter_batches(1024):  # a small file can unpack to any size
+                _require_within_limits(path, size := size + batch.nbytes, 0)
+                batches.append(batch)
+        return [row for batch in batches for row in batch.to_pylist()]
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"{path} is not a whole Parquet file. {first_line(error)}") from None
 
@@ -167,7 +172,7 @@ def _hub(name: str) -> list[Row]:
 
     try:
         return datasets.load_dataset(name, split="train").to_list()
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise InputError(
             f"{name!r} is not a file, and no data set of that name could be downloaded. "
             + first_line(error)

@@ -1,5 +1,7 @@
 """Between text and the policy's tokens."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,9 +34,16 @@ class Opening:
 class Codec:
     spec: TextSpec
 
-    @property
+    @functools.cached_property
     def tokenizer(self) -> Any:
         return models.load_tokenizer(self.spec.model)
+
+    @functools.cached_property
+    def continues(self) -> bool:
+        return not models.load_config(self.spec.model).is_encoder_decoder
+
+    def __reduce__(self) -> tuple:
+        return Codec, (self.spec,)  # a copy finds the shared tokenizer for itself
 
     def open(self, prompt: Prompt) -> Opening:
         """Tokenise a prompt, and cut it to `max_prompt_tokens`. Added special tokens stay."""
@@ -52,7 +61,7 @@ class Codec:
         room = max(1, limit - sum(added))
         body = ids[first : first + room] if self.spec.keep == "start" else ids[last - room : last]
         ids = (ids[:first] + body + ids[last:])[-limit:]
-        return Opening(prompt, ids, self._decode(body), cut=True)
+        return Opening(prompt, ids, self.decode(body), cut=True)
 
     def _open_chat(self, prompt: Prompt, messages: Messages) -> Opening:
         """A chat always keeps its end, where the template asks for the reply."""
@@ -63,24 +72,31 @@ class Codec:
         kept = start + ids[len(start) :][len(start) - limit :]
         return Opening(prompt, kept, as_text(messages), cut=len(ids) > limit)
 
-    def _decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return self.tokenizer.decode(list(ids), **options)
 
     def sample(self, opening: Opening, response: Sequence[int], *, partial: bool = False) -> Sample:
         """What the judges are shown."""
-        if response and response[-1] in self.spec.end_tokens:
-            response = response[:-1]
         content = opening.prompt.content
-        text = self._decode(response)
-        continues = not models.load_config(self.spec.model).is_encoder_decoder
-        if isinstance(content, str) and continues:
-            # Decoded alone, a continuation can lose the space that it starts with.
-            context = opening.ids[-DECODING_CONTEXT:]
-            before, joined = self._decode(context), self._decode([*context, *response])
-            text = joined[len(before) :] if joined.startswith(before) else text
-        messages = None if isinstance(content, str) else content
-        return Sample(opening.text, text, messages, opening.prompt.columns, partial, continues)
+        # Decoded alone, a continuation can lose the space that it starts with.
+        joins = isinstance(content, str) and self.continues
+        context = opening.ids[-DECODING_CONTEXT:] if joins else []
+        ended = bool(response) and response[-1] in self.spec.end_tokens
+        said = response[:-1] if ended else response
+        before, joined = self.decode(context), self.decode([*context, *said])
+        text = joined[len(before) :] if joined.startswith(before) else self.decode(said)
+        return Sample(
+            opening.text,
+            text,
+            None if isinstance(content, str) else content,
+            opening.prompt.columns,
+            partial,
+            self.continues,
+            finished=ended
+            or (not partial and self.spec.min_new_tokens == self.spec.max_new_tokens),
+            tokens=TokenTexts(self, context, list(response), text),
+        )
 
     def respond(
         self, backbone: Backbone, openings: Sequence[Opening], generator: torch.Generator
@@ -92,3 +108,28 @@ class Codec:
         )
         pairs = zip(openings, unpadded(written.responses), strict=True)
         return written, [self.sample(opening, response) for opening, response in pairs]
+
+
+@dataclass
+class TokenTexts(Sequence[str]):
+    """A response's text, cut where its tokens end. It is worked out only if it is read."""
+
+    codec: Codec
+    context: list[int]
+    ids: list[int]
+    text: str
+
+    @functools.cached_property
+    def _texts(self) -> list[str]:
+        ids, decode, ends = self.context + self.ids, self.codec.decode, [0]
+        for at in range(len(self.context), len(ids) - 1):
+            before = ids[max(0, at - DECODING_CONTEXT) : at]
+            ends.append(ends[-1] + len(decode([*before, ids[at]])) - len(decode(before)))
+        cuts = itertools.accumulate([*ends, len(self.text)], max)
+        return [self.text[start:end] for start, end in itertools.pairwise(cuts)][: len(self)]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._texts[index]

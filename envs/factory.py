@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def make_env(
-    task: TaskName | None = None,
+    task: Task | TaskName | None = None,
     *,
     model: models.ModelName | None = None,
     prompts: Source | None = None,
@@ -32,6 +32,8 @@ def make_env(
     prompt_column: str | None = None,
     encoding: str = "utf-8",
     credit_every: int | None = None,
+    unfinished_penalty: float | None = None,
+    trust_remote_code: bool = False,
     device: str = "auto",
     render_mode: str | None = None,
 ) -> RewardWrapper:
@@ -48,19 +50,26 @@ def make_env(
         min_new_tokens=min_new_tokens,
         max_prompt_tokens=max_prompt_tokens,
         credit_every=credit_every,
+        unfinished_penalty=unfinished_penalty,
     )
+    if trust_remote_code:
+        models.trust(job.model)
     own_reward = job.reward(reward, device)
     env = make_text_env(job, prompts, eval_prompts, prompt_column, encoding, render_mode)
     own_reward.typical = TypicalResponses(env, device)
-    if task is None and job.score and not (isinstance(reward, str) and reward in REWARD_NAMES):
+    warn_of_a_borrowed_score(task, job, reward)
+    return RewardWrapper(env, own_reward, job.credit_every)
+
+
+def warn_of_a_borrowed_score(named: object, task: Task, reward: RewardLike) -> None:
+    if named is None and task.score and not (isinstance(reward, str) and reward in REWARD_NAMES):
         log.warning(
             "With no prompts of your own this is the task 'reviews', whose eval/score measures how "
             "positive and fluent a review is, whatever the reward. Name the task to confirm that."
         )
-    return RewardWrapper(env, own_reward, job.credit_every)
 
 
-def job_of(task: TaskName | None, own_prompts: bool, **overrides: Any) -> Task:
+def job_of(task: Task | TaskName | None, own_prompts: bool, **overrides: Any) -> Task:
     """The task, with those of its settings replaced that are not None."""
     chosen = choose_task(task, own_prompts)
     return replace(chosen, **{key: value for key, value in overrides.items() if value is not None})

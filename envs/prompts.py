@@ -57,7 +57,7 @@ def read_prompts(
     """Every prompt that is not empty. None is tokenised yet."""
     if isinstance(source, list) and source and is_chat(source):
         raise InputError("These are the messages of one chat. Give a list of such lists.")
-    table = read_table(source, encoding=encoding)
+    table = read_table(source, [column] if column else PROMPT_COLUMNS, encoding)
     column = table.require(PROMPT_COLUMNS, column, "--prompt-column")
     prompts = []
     for number, row in enumerate(table.rows, 1):

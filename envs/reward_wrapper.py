@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from collab_rlhf.envs.codec import Opening
 from collab_rlhf.envs.text_env import TextEnv
+from collab_rlhf.progress import Stopwatch
 from collab_rlhf.rewards.judge import Sample, Verdict
 from collab_rlhf.rewards.reward import Reward
 
@@ -32,6 +33,7 @@ class RewardWrapper(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
     def __init__(self, env: TextEnv, reward: Reward, credit_every: int = 0) -> None:
         super().__init__(env)
         self.text_env, self.scorer, self.credit_every = env, reward, credit_every
+        self.judging = Stopwatch()
         self._paid = 0.0
         self._ahead: dict[tuple[int, ...], deque[tuple[Sample, Verdict]]] = {}
 
@@ -53,8 +55,24 @@ class RewardWrapper(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
                     )
         self._ahead = defaultdict(deque)
         self._openings = openings  # keeps their ids from being reused
-        for key, sample, verdict in zip(keys, samples, self.scorer.judge(samples), strict=True):
+        with self.judging:
+            verdicts = self.scorer.judge(samples)
+        for key, sample, verdict in zip(keys, samples, verdicts, strict=True):
             self._ahead[key].append((sample, verdict))
+
+    def expected(
+        self, openings: Sequence[Opening], endings: Sequence[dict[str, Any]], every: int
+    ) -> np.ndarray:
+        """[episodes, tokens]: the reward that the judges expected before each token.
+
+        `endings` are the episodes' last infos. Local models are asked about every such prefix.
+        """
+        samples = [
+            self.text_env.codec.sample(opening, info["tokens"])
+            for opening, info in zip(openings, endings, strict=True)
+        ]
+        with self.judging:
+            return self.scorer.expected(samples, [info["verdict"] for info in endings], every)
 
     def _credits(self, length: int) -> bool:
         return self.credit_every > 0 and length % self.credit_every == 0
@@ -74,15 +92,18 @@ class RewardWrapper(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
             sample, verdict = waiting.popleft()
         else:
             sample = self.text_env.codec.sample(opening, response, partial=not ended)
-            (verdict,) = self.scorer.judge([sample])
+            with self.judging:
+                (verdict,) = self.scorer.judge([sample])
         assert verdict.score is not None
         reward, self._paid = verdict.score - self._paid, verdict.score
         if ended:
+            reward -= 0.0 if sample.finished else self.text_env.task.unfinished_penalty
             info = {
                 "prompt": sample.prompt,
                 "prompt_cut": opening.cut,
                 "response": sample.response,
                 "tokens": list(response),
+                "finished": sample.finished,
                 "scores": {name: part.score for name, part in verdict.parts.items()},
                 "disagreement": verdict.disagreement,
                 "verdict": verdict,

@@ -9,7 +9,15 @@ from collab_rlhf.envs.scores import Factor
 from collab_rlhf.errors import InputError, unknown
 from collab_rlhf.rewards.reward import Reward
 from collab_rlhf.rewards.storage import RewardLike, load_reward, read_committee, read_seat
-from collab_rlhf.settings import Checked, Count, NonNegativeInt, beside, build, read_toml
+from collab_rlhf.settings import (
+    Checked,
+    Count,
+    NonNegative,
+    NonNegativeInt,
+    beside,
+    build,
+    read_toml,
+)
 
 FORMAT_VERSION = 1
 DATA = Path(__file__).resolve().parent / "data"
@@ -31,6 +39,7 @@ class Task(Checked):
     min_new_tokens: NonNegativeInt = 0
     max_new_tokens: Count = 64
     credit_every: NonNegativeInt = 0
+    unfinished_penalty: NonNegative = 0.0
     rewards: dict[str, dict[str, Any] | str] = field(default_factory=dict)
     score: list[dict[str, Any]] = field(default_factory=list)
     agent: dict[str, Any] = field(default_factory=dict)  # settings that suit this task
@@ -77,9 +86,9 @@ def load_task(name: TaskName) -> Task:
     return build(Task, table | {"path": path.resolve()}, f"task {path.name}")
 
 
-def choose_task(name: TaskName | None, own_prompts: bool) -> Task:
+def choose_task(name: Task | TaskName | None, own_prompts: bool) -> Task:
     """Prompts with no task are the user's own job, which has no cut, rewards or score."""
-    task = load_task(name or DEFAULT_TASK)
+    task = name if isinstance(name, Task) else load_task(name or DEFAULT_TASK)
     if name is None and own_prompts:
         return Task(task.model, max_new_tokens=task.max_new_tokens)
     return task

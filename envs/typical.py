@@ -1,6 +1,6 @@
 """The base model's own responses, from which a reward takes its scale."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from collab_rlhf import files, models
 from collab_rlhf.backbone import load_backbone
 from collab_rlhf.envs.text_env import TextEnv
 from collab_rlhf.rewards.judge import Sample
+from collab_rlhf.tokens import unpadded
 
 COUNT = 256
 BATCH = 64
@@ -26,15 +27,12 @@ class TypicalResponses:
         random, codec, model = np.random.default_rng(SEED), self.env.codec, self.env.text.model
         openings = [self.env.draw(random) for _ in range(COUNT)]
 
-        def respond() -> list[str]:
+        def respond() -> list[list[int]]:
             backbone = load_backbone(model, models.compute_for(model, self.device, "auto"))
             generator = torch.Generator(backbone.compute.device).manual_seed(SEED)
             batches = (openings[start : start + BATCH] for start in range(0, COUNT, BATCH))
-            return [s.response for b in batches for s in codec.respond(backbone, b, generator)[1]]
+            written = (codec.respond(backbone, batch, generator)[0] for batch in batches)
+            return [ids for batch in written for ids in unpadded(batch.responses)]
 
         key = [models.revision(model), self.env.text, [opening.ids for opening in openings]]
-        responses = files.cached("typical", key, respond)
-        return [
-            replace(codec.sample(opening, []), response=response)
-            for opening, response in zip(openings, responses, strict=True)
-        ]
+        return list(map(codec.sample, openings, files.cached("typical-tokens", key, respond)))

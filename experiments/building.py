@@ -6,27 +6,29 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import stable_baselines3 as sb3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from collab_rlhf import ENV_ID, agents
 from collab_rlhf.agents.base import TextAgent
-from collab_rlhf.agents.policy import PolicySettings
+from collab_rlhf.agents.settings import PolicySettings
 from collab_rlhf.agents.stock import KL_COEF
 from collab_rlhf.devices import resolve_device
 from collab_rlhf.envs import make_env
-from collab_rlhf.envs.tasks import REWARD_NAMES, built_in_tasks
+from collab_rlhf.envs.tasks import DATA, DEFAULT_TASK, REWARD_NAMES, built_in_tasks, load_task
 from collab_rlhf.errors import InputError, unknown
 from collab_rlhf.experiments.options import Job, RunSettings
-from collab_rlhf.rewards.functions import import_named
+from collab_rlhf.experiments.runs import Run
+from collab_rlhf.imports import import_named
+from collab_rlhf.rewards import Judge
 from collab_rlhf.settings import beside, build, setting_names
 
 AGENTS: dict[str, type[OnPolicyAlgorithm]] = {
     "ppo": agents.TextPPO,
     "grpo": agents.GRPO,
     "rloo": agents.RLOO,
+    "best-of-n": agents.BestOfN,
     "sb3-ppo": sb3.PPO,
     "sb3-a2c": sb3.A2C,
 }
@@ -39,6 +41,7 @@ TUNING_FLAGS = (
     "micro_batch_size",
     "n_epochs",
     "train_blocks",
+    "lora_rank",
     "precision",
 )
 STOCK_ENVS = 16  # a stock agent's only way to a batch
@@ -56,8 +59,11 @@ def agent_class(name: str) -> type[OnPolicyAlgorithm]:
 def tuning(settings: RunSettings) -> tuple[dict[str, Any], dict[str, Any]]:
     """The agent's keyword arguments and the policy's, as far as the user gave them."""
     given = {name: value for name in TUNING_FLAGS if (value := getattr(settings, name)) is not None}
+    given |= {"gradient_checkpointing": True} if settings.gradient_checkpointing else {}
     for assignment in settings.set:
-        key, _, text = assignment.partition("=")
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
         try:
             given[key.replace("-", "_")] = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
@@ -71,6 +77,8 @@ def check(settings: RunSettings) -> None:
     for name, lowest in {"steps": 1, "checkpoint_every": 1, "eval_every": 0, "seed": 0}.items():
         if (value := getattr(settings, name)) < lowest:
             raise InputError(f"--{name.replace('_', '-')} must be {lowest} or more, not {value}.")
+    if settings.seed >= 2**32:
+        raise InputError(f"--seed must be below 2**32, not {settings.seed}.")
     resolve_device(settings.device)
     algorithm, (options, policy) = agent_class(settings.agent), tuning(settings)
     build(PolicySettings, policy, "policy")
@@ -100,22 +108,63 @@ def with_absolute_paths(settings: RunSettings) -> RunSettings:
     return dataclasses.replace(settings, **paths)
 
 
-def env_arguments(settings: RunSettings) -> dict[str, Any]:
-    names = [*setting_names(Job), "reward", "credit_every"]
-    return {name: getattr(settings, name) for name in names}
+def env_arguments(settings: RunSettings, run: Run | None = None) -> dict[str, Any]:
+    """A `run` keeps the rewards that its built-in task had when it began."""
+    names = [*setting_names(Job), "reward", "credit_every", "unfinished_penalty"]
+    arguments = {name: getattr(settings, name) for name in names}
+    if run and (rewards := run.record["rewards"]):
+        task = load_task(settings.task or DEFAULT_TASK)
+        arguments["task"] = dataclasses.replace(task, rewards=rewards)
+    return arguments
 
 
-def make_agent(settings: RunSettings) -> OnPolicyAlgorithm:
+def make_agent(
+    settings: RunSettings, run: Run | None = None, reward: Judge | None = None
+) -> OnPolicyAlgorithm:
+    """A `run` keeps the settings that it began with, whatever the defaults have become."""
     algorithm, (options, policy) = agent_class(settings.agent), tuning(settings)
+    if run:
+        options, policy = run.record["agent"] | options, run.record["policy"]
+    arguments = env_arguments(settings, run) | ({"reward": reward} if reward else {})
     common: dict[str, Any] = {"seed": settings.seed, "device": resolve_device(settings.device)}
-    if issubclass(algorithm, TextAgent):
-        env = gym.make(ENV_ID, **env_arguments(settings))
+    fast = issubclass(algorithm, TextAgent)
+    env = make_vec_env(ENV_ID, 1 if fast else STOCK_ENVS, env_kwargs=arguments)
+    task = env.get_attr("text_env", [0])[0].task
+    if settings.eval_every:
+        task.factors(settings.device)  # a wrong one must not wait for the policy to load
+    if fast:
         return algorithm(agents.LMPolicy, env, policy_kwargs=policy, **common | options)
+
     defaults = agents.A2C_SETTINGS if issubclass(algorithm, sb3.A2C) else agents.PPO_SETTINGS
     defaults = defaults | {"n_steps": defaults["n_steps"] // STOCK_ENVS}
-    envs = make_vec_env(ENV_ID, STOCK_ENVS, env_kwargs=env_arguments(settings))
-    penalised = agents.with_kl(envs, options.pop("kl_coef", KL_COEF))
-    policy = envs.get_attr("text_env", [0])[0].task.policy | policy
-    return algorithm(
-        agents.LMPolicy, penalised, policy_kwargs=policy, **defaults | common | options
+    penalised = agents.with_kl(env, options.pop("kl_coef", KL_COEF))
+    agent = algorithm(
+        agents.LMPolicy,
+        penalised,
+        policy_kwargs=task.policy | policy,
+        **defaults | common | options,
     )
+    if not run and "learning_rate" not in options:
+        assert isinstance(agent.policy, agents.LMPolicy)
+        share = defaults["learning_rate"] / agents.PPO_SETTINGS["learning_rate"]
+        agent.learning_rate = share * agent.policy.part.rate
+        agent._setup_lr_schedule()
+    return agent
+
+
+def resolved(agent: OnPolicyAlgorithm) -> dict[str, Any]:
+    """What the task and the defaults made of a run's settings."""
+    policy = agent.policy
+    assert isinstance(policy, agents.LMPolicy) and agent.env is not None
+    env = agent.env.get_attr("text_env", [0])[0]
+    names = (
+        setting_names(agent.settings_class) if isinstance(agent, TextAgent) else ["learning_rate"]
+    )
+    return {
+        "agent": {name: value for name in names if not callable(value := getattr(agent, name))},
+        "policy": dataclasses.asdict(policy.settings),
+        "text": dataclasses.asdict(policy.text),
+        "rewards": env.task.rewards if env.task.folder == DATA else None,
+        "chat": not isinstance(env.prompts.train[0].content, str),
+        "device": str(agent.device),
+    }

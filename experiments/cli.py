@@ -2,14 +2,18 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import tyro
 
-from collab_rlhf.errors import CollabError
+from collab_rlhf import processes
+from collab_rlhf.errors import CollabError, Stopped
 from collab_rlhf.experiments import commands, reward_commands
+from collab_rlhf.experiments.runs import is_run
+from collab_rlhf.experiments.terminal import results, status
 from collab_rlhf.text import printable
 
 COMMANDS: dict[str, Any] = {
@@ -18,6 +22,7 @@ COMMANDS: dict[str, Any] = {
     "evaluate": commands.Evaluate,
     "generate": commands.Generate,
     "export": commands.Export,
+    "study": commands.Study,
     "report": commands.Report,
     "score": reward_commands.Score,
     "fit-reward": reward_commands.FitReward,
@@ -27,7 +32,7 @@ COMMANDS: dict[str, Any] = {
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"Note: {printable(record.getMessage())}", file=sys.stderr)
+        status.print(f"Note: {printable(record.getMessage())}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -40,15 +45,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     logging.getLogger("collab_rlhf").handlers = [_Notes()]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    sys.path.append(os.getcwd())  # noqa: PTH109 - so that `module:name` finds the user's files
+    if not is_run("."):  # so that `module:name` finds the user's files
+        sys.path.append(os.getcwd())  # noqa: PTH109
+    results.quiet = status.quiet = not processes.is_main()
+    if getattr(command, "trust_remote_code", False):
+        from collab_rlhf import models
+
+        models.trust()
     try:
         command.run()
     except (CollabError, OSError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("Stopped. A training run goes on with: train --resume RUN", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as stop:
+        status.print("Stopped. A training run goes on with: train --resume RUN")
+        return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     return 0
 
 

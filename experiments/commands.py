@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 import tyro
 
-from collab_rlhf import files
+from collab_rlhf import files, processes
 from collab_rlhf.errors import InputError
-from collab_rlhf.experiments.options import Job, RunSettings, Training
+from collab_rlhf.experiments.options import Command, Job, RunSettings, Training
 from collab_rlhf.experiments.runs import LOGS, Run, find_runs, new_folder
 from collab_rlhf.experiments.terminal import print_figures, print_table, results, status
 
@@ -21,13 +21,13 @@ def _part(command: object, settings_class: type) -> dict:
 
 
 @dataclass(kw_only=True)
-class Compare(Training):
+class Compare(Command, Training):
     """Train under each reward on equal terms, and draw the figure."""
 
     seeds: list[int] = field(default_factory=lambda: [0])
     """One run for each: --seeds 0 1 2."""
     agents: list[str] = field(default_factory=lambda: ["ppo"])
-    """ppo, grpo, rloo, sb3-ppo, sb3-a2c or module:Class."""
+    """ppo, grpo, rloo, best-of-n, sb3-ppo, sb3-a2c or module:Class."""
     rewards: list[str] = field(default_factory=lambda: ["single", "committee"])
     eval_split: Literal["validation", "test"] = "test"
     """The prompts that evaluations use. Tune on validation."""
@@ -54,13 +54,13 @@ class Compare(Training):
             building.check_models(arm)
         folder = self.out or new_folder(LOGS, "compare")
         runs = [training.train(arm, folder / name) for arm, name in zip(arms, names, strict=True)]
-        if self.eval_every:
+        if self.eval_every and processes.is_main():
             reports.report(runs, folder)
         results.print(f"See the curves with: tensorboard --logdir {folder}", soft_wrap=True)
 
 
 @dataclass(kw_only=True)
-class Train(RunSettings):
+class Train(Command, RunSettings):
     """Train one run."""
 
     steps: int | None = None  # type: ignore[assignment]
@@ -73,14 +73,20 @@ class Train(RunSettings):
     def run(self) -> None:
         steps = RunSettings.steps if self.steps is None else self.steps
         settings = dataclasses.replace(RunSettings(**_part(self, RunSettings)), steps=steps)
-        if self.resume and (self.out or settings != RunSettings(steps=steps)):
-            raise InputError("A resumed run keeps its settings: --resume takes only --steps.")
+        changes = {
+            k: v for k, v in vars(settings).items() if v != vars(RunSettings(steps=steps))[k]
+        }
+        if self.resume and (self.out or changes.keys() - {"device", "micro_batch_size"}):
+            raise InputError(
+                "A resumed run keeps its settings: --resume takes only --steps, --device and "
+                "--micro-batch-size."
+            )
         if self.out:
             files.require_vacant(self.out)
         from collab_rlhf.experiments import training
 
         if self.resume:
-            run = training.resume(self.resume, self.steps)
+            run = training.resume(self.resume, self.steps, **changes)
         else:
             run = training.train(settings, self.out)
         for last in run.evaluations()[-1:]:
@@ -89,7 +95,7 @@ class Train(RunSettings):
 
 
 @dataclass(kw_only=True)
-class Evaluate(Job):
+class Evaluate(Command, Job):
     """Score a run's policy, or any model, on held-out prompts."""
 
     target: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")]
@@ -110,7 +116,7 @@ class Evaluate(Job):
 
 
 @dataclass(kw_only=True)
-class Generate:
+class Generate(Command):
     """Sample from a run's policy, beside the base model."""
 
     folder: RunFolder
@@ -128,18 +134,40 @@ class Generate:
 
 
 @dataclass(kw_only=True)
-class Export:
+class Export(Command):
     """Write a run's policy as a plain Hugging Face model and tokenizer."""
 
     folder: RunFolder
     out: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FOLDER")]
+    adapter: bool = False
+    """Write a LoRA run's adapter alone, for peft, and not the merged model."""
 
     def run(self) -> None:
         run = Run.open(self.folder)
         from collab_rlhf.experiments.trained import export
 
-        export(run, self.out)
+        export(run, self.out, self.adapter)
         results.print(f"Wrote {self.out}", soft_wrap=True)
+
+
+@dataclass(kw_only=True)
+class Study:
+    """Run the study of how much the committee helps. Run it again to go on after a stop."""
+
+    out: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FOLDER")]
+    parts: tuple[Literal["main", "ablation", "labels", "carry-over"], ...] = ()
+    """By default, all four."""
+    seeds: int | None = None
+    """For every arm. By default 5 for the main arms, and 3 for the others."""
+    steps: int | None = None
+    """For every arm. By default, each part has its own."""
+    task: str = "reviews"
+    """For all but the carry-over."""
+
+    def run(self) -> None:
+        from collab_rlhf.experiments.studies.committee import run_study
+
+        run_study(self.out, self.parts, self.seeds, self.steps, self.task)
 
 
 @dataclass(kw_only=True)

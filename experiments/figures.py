@@ -1,20 +1,37 @@
-"""Performance score against steps: a panel for each arm, and an overlay of them all."""
+"""Performance score against steps, in a panel for each arm and in an overlay, and against KL."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-Curve = tuple[np.ndarray, np.ndarray]  # steps, scores
+from collab_rlhf.guards import MAX_KL
 
 COLOURS = {"PPO-RLHF": "tab:blue", "PPO-Collaborative": "tab:green"}
-OTHER_COLOURS = ["tab:orange", "tab:red", "tab:purple", "tab:brown", "tab:pink", "tab:cyan"]
+OTHER_COLOURS = [
+    "tab:orange",
+    "tab:red",
+    "tab:purple",
+    "tab:brown",
+    "tab:pink",
+    "tab:cyan",
+    "tab:olive",
+    "tab:gray",
+    "black",
+]
 MAX_COLUMNS = 4
 
 
-def trend(steps: np.ndarray, scores: np.ndarray) -> Curve:
+class Curve(NamedTuple):
+    steps: np.ndarray
+    scores: np.ndarray
+    kls: np.ndarray
+
+
+def trend(steps: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A local linear fit, which follows the points without assuming a curve's shape."""
     grid = np.linspace(steps.min(), steps.max(), 100)
     width = max(np.ptp(steps) / 10, np.diff(np.unique(steps)).max() * 0.6)
@@ -24,7 +41,7 @@ def trend(steps: np.ndarray, scores: np.ndarray) -> Curve:
 
 
 def _draw(axes: Axes, curves: Sequence[Curve], colour: str, label: str) -> None:
-    steps, scores = (np.concatenate(values) for values in zip(*curves, strict=True))
+    steps, scores, _ = (np.concatenate(values) for values in zip(*curves, strict=True))
     axes.plot(steps / 1000, scores, "o", color=colour, markersize=5, alpha=0.85, label=label)
     if np.ptp(steps):
         axes.plot(*trend(steps / 1000, scores), ":", color=colour, linewidth=2)
@@ -33,25 +50,30 @@ def _draw(axes: Axes, curves: Sequence[Curve], colour: str, label: str) -> None:
 
 
 def draw(arms: Mapping[str, Sequence[Curve]], folder: Path) -> list[Path]:
-    """Write comparison.png and overlay.png. Each arm has one curve for each of its seeds."""
+    """Each arm has one curve for each of its seeds."""
     columns = min(len(arms), MAX_COLUMNS)
     rows = -(-len(arms) // columns)
     panels = Figure((5.5 * columns, 4.2 * rows), layout="constrained")
     grid = panels.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
-    overlay = Figure((7, 4.5), layout="constrained")
-    together = overlay.subplots()
+    overlay, frontier = (Figure((8, 5), layout="constrained") for _ in range(2))
+    together, by_kl = overlay.subplots(), frontier.subplots()
     for index, (axes, (name, curves)) in enumerate(zip(grid.flat, arms.items(), strict=False)):
         colour = COLOURS.get(name, OTHER_COLOURS[index % len(OTHER_COLOURS)])
         label = name.replace("$", r"\$")  # or a name would be read as mathematics
         _draw(axes, curves, colour, label)
         _draw(together, curves, colour, label)
         axes.set_title(label)
+        _, scores, kls = (np.concatenate(values) for values in zip(*curves, strict=True))
+        by_kl.plot(kls, scores, "o", color=colour, markersize=4, alpha=0.7, label=label)
+    by_kl.axvline(MAX_KL, color="grey", linestyle="--", label="guard")
+    by_kl.set(xlabel="KL (nats per response)", ylim=(0, 1))
+    by_kl.legend(loc="best", fontsize="small")
     for axes in grid.flat[len(arms) :]:
         axes.remove()
-    for axes in (*grid[:, 0], together):
+    for axes in (*grid[:, 0], together, by_kl):
         axes.set_ylabel("Performance score")
-    together.legend(loc="best")
-    paths = [folder / "comparison.png", folder / "overlay.png"]
-    for figure, path in zip((panels, overlay), paths, strict=True):
+    together.legend(loc="best", fontsize="small")
+    paths = [folder / "comparison.png", folder / "overlay.png", folder / "score_by_kl.png"]
+    for figure, path in zip((panels, overlay, frontier), paths, strict=True):
         figure.savefig(path, dpi=110)
     return paths

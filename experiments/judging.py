@@ -39,7 +39,7 @@ PROMPTS_PER_DISPUTE = 3  # sampled, for each pair that is kept
 def read_samples(
     file: str, encoding: str, prompt_column: str | None, response_column: str | None
 ) -> list[Sample]:
-    table = read_table(file, encoding=encoding)
+    table = read_table(file, [prompt_column] if prompt_column else PROMPT_COLUMNS, encoding)
     prompt = table.require(PROMPT_COLUMNS, prompt_column, "--prompt-column")
     response = table.require(RESPONSE_COLUMNS, response_column, "--response-column")
     samples = []
@@ -55,7 +55,7 @@ def read_samples(
 
 def reward_of_run(run: Run, device: str) -> Any:
     """The run's environment, with its reward as training left it."""
-    arguments: dict[str, Any] = env_arguments(run.settings) | {"device": device}
+    arguments: dict[str, Any] = env_arguments(run.settings, run) | {"device": device}
     wrapper = reward_wrapper(gym.make(ENV_ID, **arguments))
     wrapper.scorer.load_state(read_checkpoint(run.checkpoint, "none")[1]["rewards"][0])
     return wrapper
@@ -65,6 +65,11 @@ def reward_for(name: str, task: str | None, device: str, samples: Sequence[Sampl
     """On the scale that training would use, where a task or a run says what that is."""
     if name not in REWARD_NAMES and is_run(name):
         return reward_of_run(Run.open(name), device).scorer
+    if task is None and name in REWARD_NAMES:
+        status.print(
+            f"The reward {name!r} is that of the task 'reviews', which pays for a positive review. "
+            "Name your own with --reward, or another --task."
+        )
     if task is not None or name in REWARD_NAMES:
         return make_env(task, reward=name, device=device).scorer
     reward = load_reward(name, device)
@@ -89,7 +94,10 @@ def as_record(sample: Sample, verdict: Verdict) -> dict[str, Any]:
         "reward": verdict.score,
         "reason": verdict.reason,
         "disagreement": verdict.disagreement,
-        "members": {name: dataclasses.asdict(part) for name, part in verdict.parts.items()},
+        "members": {
+            name: {key: value for key, value in vars(part).items() if key != "spans"}
+            for name, part in verdict.parts.items()
+        },
     }
 
 

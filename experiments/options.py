@@ -5,6 +5,14 @@ from typing import Literal
 
 
 @dataclass(kw_only=True)
+class Command:
+    """What every command that loads a model takes. It is never stored with a run."""
+
+    trust_remote_code: bool = False
+    """Let the models that this command loads run code that comes with them."""
+
+
+@dataclass(kw_only=True)
 class Job:
     """What the model is asked to write."""
 
@@ -42,7 +50,10 @@ class Training(Job):
     """Steps between checkpoints."""
     credit_every: int | None = None
     """Also judge every such prefix of a response, for sooner credit. 0 judges only its end."""
+    unfinished_penalty: float | None = None
+    """Taken off the reward of a response that the length limit cuts off."""
     learning_rate: float | None = None
+    """By default, one that suits the model and the part of it that is trained."""
     kl_coef: float | None = None
     kl_target: float | None = None
     """Nats per response, toward which the KL coefficient is steered."""
@@ -53,8 +64,12 @@ class Training(Job):
     micro_batch_size: int | None = None
     """Responses in a forward pass. Lower it to save memory."""
     n_epochs: int | None = None
-    train_blocks: int | Literal["all"] | None = None
-    """How many of the model's blocks are trained, from the top."""
+    train_blocks: int | Literal["all", "everything"] | None = None
+    """How many blocks are trained, from the top. "everything" adds embeddings, head and encoder."""
+    lora_rank: int | None = None
+    """Train LoRA adapters of this rank on those blocks, and not their weights."""
+    gradient_checkpointing: bool = False
+    """Save memory by running the trained blocks again in the backward pass."""
     precision: Literal["auto", "bf16", "fp32"] | None = None
     """Of the policy's matrix products."""
     set: list[str] = field(default_factory=list)
@@ -64,7 +79,7 @@ class Training(Job):
 @dataclass(kw_only=True)
 class RunSettings(Training):
     agent: str = "ppo"
-    """ppo, grpo, rloo, SB3's own sb3-ppo or sb3-a2c, or your class as module:Class."""
+    """ppo, grpo, rloo, best-of-n, SB3's own sb3-ppo or sb3-a2c, or your class as module:Class."""
     reward: str = "committee"
     """single, committee, a reward file or folder, a classifier, or module:function."""
     seed: int = 0

@@ -9,12 +9,13 @@ import tyro
 
 from collab_rlhf.errors import InputError
 from collab_rlhf.experiments.commands import RunFolder
+from collab_rlhf.experiments.options import Command
 from collab_rlhf.experiments.runs import Run
 from collab_rlhf.experiments.terminal import print_figures, print_table, results
 
 
 @dataclass(kw_only=True)
-class Score:
+class Score(Command):
     """Score a file's prompt and response rows, and show each member's part."""
 
     file: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE")]
@@ -60,7 +61,7 @@ def _parts(members: dict[str, dict]) -> str:
 
 
 @dataclass(kw_only=True)
-class FitReward:
+class FitReward(Command):
     """Learn a reward from preference pairs."""
 
     pairs: str
@@ -87,7 +88,11 @@ class FitReward:
     def run(self) -> None:
         from collab_rlhf.rewards import Committee, fit_reward, load_reward
 
-        options = {key: value for key, value in vars(self).items() if key != "json"}
+        options = {
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("json", "trust_remote_code")
+        }
         options |= {"models": self.models or None, "judges": []}
         if self.judges:
             ready = load_reward(self.judges, self.device)
@@ -100,7 +105,7 @@ class FitReward:
 
 
 @dataclass(kw_only=True)
-class Disputes:
+class Disputes(Command):
     """Export the pairs of responses that a run's committee disputes most, for people to label."""
 
     folder: RunFolder

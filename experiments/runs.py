@@ -4,24 +4,33 @@ import dataclasses
 import itertools
 import json
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-from collab_rlhf import files
+import filelock
+
+from collab_rlhf import files, imports, processes
 from collab_rlhf.errors import InputError
+from collab_rlhf.experiments.migrations import migrated
 from collab_rlhf.experiments.options import RunSettings
 from collab_rlhf.settings import build, check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LOGS = Path("tensorboard_logs")
 RECORD = "run.json"
 PACKAGES = ("collab-rlhf", "torch", "transformers", "stable-baselines3", "gymnasium")
 
 
 def new_folder(parent: Path, stem: str) -> Path:
-    """Make `stem_N` for the first free N. Two processes never get the same one."""
+    """Make `stem_N` for the first free N. Two commands never get the same one."""
+    return processes.from_main(_first_free(parent, stem) if processes.is_main() else parent)
+
+
+def _first_free(parent: Path, stem: str) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         try:
@@ -35,7 +44,7 @@ def new_folder(parent: Path, stem: str) -> Path:
 def _read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
 
 
@@ -47,35 +56,66 @@ class Run:
     @classmethod
     def create(cls, folder: Path, settings: RunSettings, resolved: dict[str, Any]) -> Self:
         """`resolved` is what the task and the defaults made of the settings."""
-        files.require_vacant(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        versions = {name: version(name) for name in PACKAGES} | {
-            "python": platform.python_version()
-        }
+        versions = {name: version(name) for name in PACKAGES}
         record = {"version": FORMAT_VERSION, "settings": dataclasses.asdict(settings)}
-        record |= resolved | {"versions": versions}
-        try:
-            with (folder / RECORD).open("x", encoding="utf-8") as file:  # of two at once, one wins
-                json.dump(record, file, indent=1)
-        except FileExistsError:
-            raise InputError(f"Another run has just taken {folder}.") from None
+        record |= resolved | {"versions": versions | {"python": platform.python_version()}}
+        processes.wait()  # the others may still be checking that the folder is vacant
+        if processes.is_main():
+            try:
+                with files.new_folder_at(folder) as draft:
+                    files.write_json(draft / RECORD, record)
+            except OSError:
+                files.require_vacant(folder)  # of two runs at once, one wins
+                raise
         return cls(folder, record)
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:
+        path = Path(folder, RECORD)
         if not is_run(folder):
             raise InputError(f"{folder} is not a run's folder: it has no {RECORD}.")
-        record = _read_json(Path(folder, RECORD))
-        check_version(record.get("version"), FORMAT_VERSION, Path(folder, RECORD))
+        imports.distrust(Path(folder))
+        record = _read_json(path)
+        if not isinstance(record, dict) or not record.keys() >= {"settings", "agent", "policy"}:
+            raise InputError(f"{path} is not the record of a run.")
+        record = migrated(record)
+        check_version(record.get("version"), FORMAT_VERSION, path)
         return cls(Path(folder), record)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """One command trains a run at a time. The system frees the lock if that one is killed."""
+        lock = filelock.FileLock(self.folder / ".lock")
+        try:
+            if processes.is_main():
+                lock.acquire(blocking=False)
+                for unfinished in self.folder.glob(f".*{files.DRAFT}"):
+                    unfinished.unlink()
+        except filelock.Timeout:
+            raise InputError(f"Another command is training {self.folder} now.") from None
+        try:
+            yield
+        finally:
+            lock.release()
 
     @property
     def settings(self) -> RunSettings:
         return build(RunSettings, self.record["settings"], "run")
 
-    def extend(self, steps: int) -> None:
-        self.record["settings"]["steps"] = steps
-        files.write_json(self.folder / RECORD, self.record)
+    @property
+    def seconds(self) -> dict[str, float]:
+        """Spent on `training`, evaluation aside, and within that on the `reward`."""
+        return self.record.get("seconds", {})
+
+    @property
+    def finished(self) -> bool:
+        """With a final evaluation."""
+        return any(row["step"] >= self.settings.steps for row in self.evaluations())
+
+    def update(self, **entries: Any) -> None:
+        self.record |= entries
+        if processes.is_main():
+            files.write_json(self.folder / RECORD, self.record)
 
     @property
     def checkpoint(self) -> Path:
@@ -87,8 +127,9 @@ class Run:
         return _read_json(path) if path.exists() else []
 
     def add_evaluation(self, step: int, figures: dict[str, Any]) -> None:
-        earlier = [row for row in self.evaluations() if row["step"] < step]
-        files.write_json(self.folder / "evaluations.json", [*earlier, {"step": step} | figures])
+        if processes.is_main():
+            earlier = [row for row in self.evaluations() if row["step"] < step]
+            files.write_json(self.folder / "evaluations.json", [*earlier, {"step": step} | figures])
 
 
 def is_run(folder: str | Path) -> bool:
@@ -96,6 +137,6 @@ def is_run(folder: str | Path) -> bool:
 
 
 def find_runs(logs: Path) -> list[Run]:
-    if not (records := sorted(logs.rglob(RECORD))):
+    if not (records := sorted(p for p in logs.rglob(RECORD) if files.DRAFT not in str(p))):
         raise InputError(f"There are no runs in {logs}.")
     return [Run.open(record.parent) for record in records]

@@ -26,7 +26,7 @@ def print_table(
 
 def print_figures(figures: Mapping[str, object], as_json: bool = False) -> None:
     if as_json:
-        print(json.dumps(figures))
+        results.out(json.dumps(figures))
     else:
         print_table(["Figure", "Value"], [[name, _rounded(v)] for name, v in figures.items()])
 

@@ -8,16 +8,18 @@ from typing import Any, Self
 import torch
 
 from collab_rlhf import files, models
-from collab_rlhf.agents import LMPolicy
-from collab_rlhf.agents.checkpoint import read_checkpoint
-from collab_rlhf.agents.evaluation import Evaluation, evaluate
+from collab_rlhf.agents import BestOfN, LMPolicy
+from collab_rlhf.agents.checkpoint import load_weights
+from collab_rlhf.agents.evaluation import Evaluation, Respond, evaluate
+from collab_rlhf.agents.trained_parts import Adapters
 from collab_rlhf.backbone import Backbone, load_backbone
 from collab_rlhf.devices import resolve_device
 from collab_rlhf.envs import TextEnv, TextSpec, TokenSpace
 from collab_rlhf.envs.codec import Codec
-from collab_rlhf.envs.factory import job_of, make_text_env
+from collab_rlhf.envs.factory import job_of, make_text_env, warn_of_a_borrowed_score
 from collab_rlhf.envs.prompts import Prompt, Prompts, read_prompts
 from collab_rlhf.errors import InputError
+from collab_rlhf.experiments import building
 from collab_rlhf.experiments.options import Job
 from collab_rlhf.experiments.runs import Run, is_run
 from collab_rlhf.experiments.training import FINAL_EPISODES
@@ -32,8 +34,21 @@ def load_policy(run: Run, device: str = "auto") -> LMPolicy:
     policy = LMPolicy(
         text.observation_space(), TokenSpace(text), lambda _: 0.0, **run.record["policy"]
     )
-    policy.load_state_dict(read_checkpoint(run.checkpoint, "policy")[0])
+    load_weights(policy, run.checkpoint)
     return policy.to(resolve_device(device))
+
+
+def is_best_of_n(run: Run) -> bool:
+    return building.AGENTS.get(run.settings.agent.lower()) is BestOfN
+
+
+def chooser_of(run: Run, device: str) -> Respond | None:
+    """How a best-of-N run responds, which takes its reward. Other runs only sample."""
+    if not is_best_of_n(run):
+        return None
+    agent = building.make_agent(dataclasses.replace(run.settings, device=device), run)
+    assert isinstance(agent, BestOfN)
+    return agent.respond
 
 
 def text_env_of(job: Job, **overrides: Any) -> TextEnv:
@@ -53,6 +68,7 @@ class Subject:
     policy: Backbone
     reference: Backbone
     env: TextEnv
+    respond: Respond | None = None
 
     @classmethod
     def open(cls, target: str, job: Job) -> Self:
@@ -65,7 +81,9 @@ class Subject:
             policy = load_policy(run, job.device)
             flags["model"] = policy.text.model
             env = text_env_of(dataclasses.replace(run.settings, **flags))
-            subject = cls(policy.snapshot(), policy.views.reference, env)
+            warn_of_a_borrowed_score(job.task or run.settings.task, env.task, run.settings.reward)
+            chooser = chooser_of(run, job.device)
+            subject = cls(policy.snapshot(), policy.views.reference, env, chooser)
         else:
             env = text_env_of(job, model=target)
             base = job.model or job_of(job.task, job.prompts is not None).model
@@ -84,7 +102,7 @@ class Subject:
         if episodes is not None and episodes < 1:
             raise InputError(f"--episodes must be 1 or more, not {episodes}.")
         episodes = episodes or min(max(len(self.env.prompts.split(split)), 256), FINAL_EPISODES)
-        return evaluate(self.policy, self.reference, self.env, split, episodes, seed)
+        return evaluate(self.policy, self.reference, self.env, split, episodes, seed, self.respond)
 
 
 def sample_both(
@@ -105,12 +123,20 @@ def sample_both(
         codec.respond(backbone, [opening] * count, generator)[1]
         for backbone in (policy.views.reference, policy.snapshot())
     )
+    if chooser := chooser_of(run, device):
+        trained = Codec(policy.text).open(opening.prompt)
+        after = chooser([trained] * count, generator).samples
     return [[opening.text, b.response, a.response] for b, a in zip(before, after, strict=True)]
 
 
-def export(run: Run, folder: Path) -> None:
-    """Write a plain Hugging Face model and its tokenizer."""
-    files.require_vacant(folder)
-    policy = load_policy(run, "cpu")
-    policy.plain_model().save_pretrained(folder)
-    models.plain_tokenizer(policy.model_name).save_pretrained(folder)
+def export(run: Run, folder: Path, adapter: bool = False) -> None:
+    """Write a plain Hugging Face model, or a `peft` adapter, and the tokenizer."""
+    if is_best_of_n(run):
+        raise InputError(f"{run.folder} samples the base model, so it has no weights to export.")
+    if adapter and not run.record["policy"].get("lora_rank"):
+        raise InputError(f"{run.folder} has no adapter: it was trained without --lora-rank.")
+    with files.new_folder_at(folder) as draft:
+        policy = load_policy(run, "cpu")
+        as_adapter = adapter and isinstance(policy.part, Adapters) and policy.part.peft_model()
+        (as_adapter or policy.plain_model()).save_pretrained(draft)
+        models.plain_tokenizer(policy.model_name).save_pretrained(draft)

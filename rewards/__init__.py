@@ -1,8 +1,9 @@
 """Judges, the committee that joins them, and learning both from preferences."""
 
-from collab_rlhf.rewards.checks import Length, Reference, Regex, Repetition
+from collab_rlhf.rewards.checks import Finished, Length, Reference, Regex, Repetition
 from collab_rlhf.rewards.classifiers import Classifier, Entailment
 from collab_rlhf.rewards.committee import Committee
+from collab_rlhf.rewards.constraints import Constraint
 from collab_rlhf.rewards.embeddings import Probe, Relevance
 from collab_rlhf.rewards.escalation import Senior
 from collab_rlhf.rewards.fitting import fit_reward
@@ -17,7 +18,9 @@ from collab_rlhf.rewards.storage import load_reward, save_reward
 __all__ = [
     "Classifier",
     "Committee",
+    "Constraint",
     "Entailment",
+    "Finished",
     "Fluency",
     "Function",
     "Hosted",

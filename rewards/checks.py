@@ -23,9 +23,24 @@ class Repetition(Judge):
 
     kind = "repetition"
 
+    def judge(self, samples: Sequence[Sample]) -> list[Verdict]:
+        return [self._verdict(sample.response) for sample in samples]
+
+    def _verdict(self, text: str) -> Verdict:
+        words, ends = words_of(text), [word.end() for word in re.finditer(r"\S+", text)]
+        count, first = max(len(words), 8), dict(zip(words[::-1], ends[::-1], strict=True))
+        spans = [(end, (first[word] == end) / count) for word, end in zip(words, ends, strict=True)]
+        return Verdict(len(first) / count, spans=spans)
+
+
+@dataclass(eq=False)
+class Finished(Judge):
+    """1 if the policy ended the response itself, and 0 if the length limit did."""
+
+    kind = "finished"
+
     def judge(self, samples: Sequence[Sample]) -> list[float]:
-        lists = (words_of(sample.response) for sample in samples)
-        return [len(set(words)) / max(len(words), 8) for words in lists]
+        return [float(sample.finished) for sample in samples]
 
 
 @dataclass(eq=False)
@@ -87,14 +102,7 @@ class Reference(Judge):
         return [self._verdict(sample) for sample in samples]
 
     def _verdict(self, sample: Sample) -> Verdict:
-        cells = {key.strip().lower(): value for key, value in sample.columns.items()}
-        if self.column.lower() not in cells:
-            raise InputError(
-                f"The judge {self.name!r} needs the column {self.column!r}; "
-                f"the other columns are {list(sample.columns)}."
-            )
-        cell = cells[self.column.lower()]
-        answer = "" if cell is None else str(cell).strip()
+        answer = self.cell(sample, self.column)
         if not answer:
             return Verdict(None, "no reference answer", applies=False)
         if self.match == "number":

@@ -14,6 +14,7 @@ from collab_rlhf.rewards.deliberation import deliberate
 from collab_rlhf.rewards.escalation import CALIBRATION_CALLS, Ledger, Senior
 from collab_rlhf.rewards.judge import Judge, Part, Sample, Verdict
 from collab_rlhf.rewards.members import LIMIT, Member, MemberLike, Scaled, center_and_scale
+from collab_rlhf.rewards.prefixes import prefix_scores
 from collab_rlhf.rewards.reward import Reward
 from collab_rlhf.settings import Finite, NonNegative, Positive
 
@@ -150,13 +151,28 @@ class Committee(Reward):
             results.append(Verdict(reward, reason, True, parts, float(disagreements[row])))
         return results
 
-    def _prepare(self, samples: Sequence[Sample]) -> None:
-        """Calibrate on first use, and refit between batches."""
-        members_ready = all(seat.calibrated for seat in self.seats())
+    def expected(
+        self, samples: Sequence[Sample], verdicts: Sequence[Verdict], every: int
+    ) -> np.ndarray:
+        scores, weights = [], []
+        for member in self.members:
+            parts = [verdict.parts[member.name] for verdict in verdicts]
+            own = prefix_scores(member.judge, samples, parts, every)
+            scores.append(member.in_deviations(own).ravel())
+            weights.append(np.repeat([part.weight for part in parts], own.shape[1]))
+        joined = self._terms(self._standing_in(np.column_stack(scores)), np.column_stack(weights))
+        rewards = (joined.sum(1) - (self.center or 0.0)) / (self.scale or 1.0)
+        return rewards.clip(-LIMIT, LIMIT).reshape(len(samples), -1)
+
+    def prepare(self) -> None:
         if self.typical is not None and (not self.calibrated or self._lacks_anchors()):
             self.calibrate(self.typical())
-        elif not members_ready:  # under another trainer, the first batch is the base model's
-            self.calibrate(samples)
+
+    def _prepare(self, samples: Sequence[Sample]) -> None:
+        """Calibrate on first use, and refit between batches."""
+        self.prepare()
+        if not all(seat.calibrated for seat in self.seats()):
+            self.calibrate(samples)  # under another trainer, the first batch is the base model's
         if self.senior and self.senior.refit_if_due() and self._anchors is not None:
             self.center, self.scale = self._anchored_scale(self._anchors)
 
@@ -222,4 +238,6 @@ class Committee(Reward):
 
 def _part(verdict: Verdict, scaled: float, weight: float, contribution: float) -> Part:
     known = None if verdict.score is None else scaled
-    return Part(verdict.score, known, weight, contribution, verdict.reason, verdict.abstained)
+    return Part(
+        verdict.score, known, weight, contribution, verdict.reason, verdict.abstained, verdict.spans
+    )

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from collab_rlhf import models
 from collab_rlhf.backbone import load_backbone
 from collab_rlhf.head import Sampling
-from collab_rlhf.rewards.judge import Sample
-from collab_rlhf.rewards.model_judge import ModelJudge, plain_ids
+from collab_rlhf.rewards.judge import Sample, Verdict
+from collab_rlhf.rewards.model_judge import ModelJudge, plain_tokens
 from collab_rlhf.sampling import token_log_probs
 from collab_rlhf.tokens import PAD, padded
 
@@ -23,11 +24,13 @@ class Fluency(ModelJudge):
     kind = "fluency"
     model: models.ModelName = "distilbert/distilgpt2"
 
-    def judge(self, samples: Sequence[Sample]) -> list[float]:
+    def judge(self, samples: Sequence[Sample]) -> list[Verdict]:
         backbone = load_backbone(str(self.model), self.compute)
         limit, device = self.limit, backbone.compute.device
-        responses = plain_ids(self.tokenizer, [sample.response for sample in samples])
-        responses = [ids[: limit - 1] for ids in responses]
+        texts = [sample.response for sample in samples]
+        tokens = plain_tokens(self.tokenizer, texts, return_offsets_mapping=True)
+        responses = [ids[: limit - 1] for ids in tokens.input_ids]
+        width = max(1, *map(len, responses))
         start = list(models.end_tokens(str(self.model))[:1]) or [0]  # stands for an empty prompt
         leads = self.encode([sample.lead for sample in samples])
         prompts = [
@@ -35,7 +38,7 @@ class Fluency(ModelJudge):
             for lead, response in zip(leads, responses, strict=True)
         ]
 
-        def mean_log_probs(batch: list[int]) -> Tensor:
+        def log_probs_of(batch: list[int]) -> Tensor:
             if backbone.encoder is None:  # cut every row at the same place, which needs no padding
                 cut = min(len(prompts[i]) for i in batch)
                 heads = [prompts[i][:cut] for i in batch]
@@ -49,8 +52,20 @@ class Fluency(ModelJudge):
             hidden = backbone.hidden(padded(heads, left=True).to(device), tails.to(device))
             targets = targets.to(device)
             log_probs = token_log_probs(backbone, hidden, targets, Sampling())
-            return log_probs.double().sum(1) / (targets != PAD).sum(1)
+            real = targets != PAD
+            leftmost = torch.arange(width, device=device) < real.sum(1, keepdim=True)
+            return log_probs.new_zeros(leftmost.shape).masked_scatter(leftmost, log_probs[real])
 
         lengths = [len(p) + len(r) for p, r in zip(prompts, responses, strict=True)]
-        means = self.in_batches(lengths, mean_log_probs).tolist()
-        return [mean if ids else EMPTY_RESPONSE for mean, ids in zip(means, responses, strict=True)]
+        rows = self.in_batches(lengths, log_probs_of).tolist()
+        offsets = tokens.get("offset_mapping") or [[]] * len(rows)  # not every tokenizer has them
+        return [
+            _verdict(row[: len(ids)], own)
+            for row, ids, own in zip(rows, responses, offsets, strict=True)
+        ]
+
+
+def _verdict(log_probs: list[float], offsets: list[tuple[int, int]]) -> Verdict:
+    shares = [value / len(log_probs) for value in log_probs]
+    spans = [(end, share) for (_, end), share in zip(offsets, shares, strict=False)]
+    return Verdict(sum(shares) if shares else EMPTY_RESPONSE, spans=spans)

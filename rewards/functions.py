@@ -1,13 +1,17 @@
 """A user's function as a judge."""
 
 import inspect
-import pkgutil
+import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from collab_rlhf.errors import InputError, first_line
-from collab_rlhf.rewards.judge import Judge, Sample
+import numpy as np
+
+from collab_rlhf.errors import InputError
+from collab_rlhf.imports import import_named
+from collab_rlhf.rewards.judge import Judge, Sample, Verdict
 
 
 @dataclass(eq=False)
@@ -15,6 +19,7 @@ class Function(Judge):
     """`function(prompts, responses) -> scores` on lists of strings, or its `module:name`.
 
     A further parameter gets, as a list, the prompt file's column of that name, or `messages`.
+    With the parameter `tokens`, it may give each response a list: one reward for each token.
     """
 
     kind = "function"
@@ -35,10 +40,16 @@ class Function(Judge):
         takes_all = any(extra.kind is extra.VAR_KEYWORD for extra in self._extras)
         named = {extra.name for extra in self._extras}
         keys = {key for row in rows for key in row if takes_all or key in named}
-        return self._call(
-            [sample.prompt for sample in samples],
-            [sample.response for sample in samples],
-            **{key: [row.get(key) for row in rows] for key in keys - {"prompts", "responses"}},
+        extras = {key: [row.get(key) for row in rows] for key in keys - {"prompts", "responses"}}
+        if per_token := "tokens" in named - keys:
+            extras["tokens"] = tokens = [_tokens_of(sample) for sample in samples]
+        scores = self._call(
+            [sample.prompt for sample in samples], [sample.response for sample in samples], **extras
+        )
+        return (
+            list(itertools.starmap(_summed, zip(scores, tokens, strict=True)))
+            if per_token
+            else scores
         )
 
     def import_path(self) -> str:
@@ -53,11 +64,18 @@ class Function(Judge):
         return path
 
 
-def import_named(path: str) -> Any:
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"Cannot import {path!r} as `module:name`. {first_line(error)}") from None
+def _tokens_of(sample: Sample) -> Any:
+    """Outside an environment there is no policy, and words stand for its tokens."""
+    return list(sample.tokens) or re.findall(r"\s*\S+", sample.response)
+
+
+def _summed(rewards: Any, tokens: Sequence[str]) -> Any:
+    if not np.iterable(rewards):
+        return rewards
+    if len(values := [float(reward) for reward in rewards]) != len(tokens):
+        return Verdict(None, f"it returned {len(values)} rewards for {len(tokens)} tokens")
+    ends = itertools.accumulate(map(len, tokens))
+    return Verdict(sum(values), spans=list(zip(ends, values, strict=True)))
 
 
 def as_judge(judge: Judge | Callable[..., Any]) -> Judge:

@@ -9,6 +9,8 @@ from collab_rlhf.errors import InputError
 from collab_rlhf.settings import Checked
 
 Messages = Sequence[Mapping[str, str]]
+# A score in parts that sum to it, in order: each with the count of characters that had earned it.
+Spans = Sequence[tuple[int, float]]
 
 
 def as_text(value: str | Messages) -> str:
@@ -31,6 +33,9 @@ class Sample:
     columns: Mapping[str, Any] = field(default_factory=dict)  # the rest of the prompt's row
     partial: bool = False  # the response is still being written
     continues: bool = True  # False where plain text is answered, as by an encoder-decoder model
+    finished: bool = True  # False where the length limit cut the response off
+    # The response, cut where the policy's tokens end. It is empty outside an environment.
+    tokens: Sequence[str] = field(default=(), compare=False, repr=False)
 
     @classmethod
     def of(cls, prompt: str | Messages, response: str | Messages, **fields: Any) -> Self:
@@ -61,6 +66,7 @@ class Part:
     contribution: float = 0.0  # these sum to the reward, unless it is vetoed or at its limit
     reason: str = ""
     abstained: bool = False
+    spans: Spans = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,7 @@ class Verdict:
     applies: bool = True  # False passes over a prompt that is not this judge's business
     parts: Mapping[str, Part] = field(default_factory=dict)
     disagreement: float = 0.0
+    spans: Spans = field(default=(), compare=False, repr=False)
 
     @property
     def abstained(self) -> bool:
@@ -83,6 +90,7 @@ class Judge(Checked, ABC):
     """Subclass this and write `judge`, or pass a plain function wherever a judge is taken."""
 
     kind: ClassVar[str] = ""  # a built-in judge's name in a reward file
+    reads_prefixes: ClassVar[bool] = False  # a critic may ask it about unfinished text
     name: str = ""
 
     def __post_init__(self) -> None:
@@ -92,6 +100,16 @@ class Judge(Checked, ABC):
     @abstractmethod
     def judge(self, samples: Sequence[Sample]) -> Sequence[Verdict | float | None]:
         """One verdict, or just a score, for each sample."""
+
+    def cell(self, sample: Sample, column: str) -> str:
+        """Another cell of the prompt's row, as text. The column's letter case is no matter."""
+        cells = {key.strip().lower(): value for key, value in sample.columns.items()}
+        if column.lower() not in cells:
+            raise InputError(
+                f"The judge {self.name!r} needs the column {column!r}; "
+                f"the other columns are {list(sample.columns)}."
+            )
+        return "" if (cell := cells[column.lower()]) is None else str(cell).strip()
 
     def metrics(self) -> dict[str, float]:
         """Running figures to log, such as tokens spent."""

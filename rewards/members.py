@@ -53,7 +53,9 @@ class Scaled(Checked):
 
     def scaled(self, verdicts: Sequence[Verdict]) -> np.ndarray:
         """NaN where there is no score."""
-        scores = np.array([verdict.score for verdict in verdicts], dtype=float)
+        return self.in_deviations(np.array([verdict.score for verdict in verdicts], dtype=float))
+
+    def in_deviations(self, scores: np.ndarray) -> np.ndarray:
         return np.clip((scores - self.center) / self.scale, -LIMIT, LIMIT)
 
 

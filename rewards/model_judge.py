@@ -17,10 +17,14 @@ from collab_rlhf.tokens import PAD, padded, similar_lengths
 Encoded = dict[str, list[int]]
 
 
-def plain_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+def plain_tokens(tokenizer: Any, texts: Sequence[str], **options: Any) -> Any:
     """Tokens of users' text, in which the spelling of a special token is only text."""
-    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-    return tokenizer(list(texts), **options).input_ids
+    options |= {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+    return tokenizer(list(texts), **options)
+
+
+def plain_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    return plain_tokens(tokenizer, texts).input_ids
 
 
 def chat_frame(
@@ -47,6 +51,7 @@ def stacked(rows: Sequence[Encoded], pad_token: int, device: torch.device) -> di
 class ModelJudge(Judge):
     """Holds only its model's name, so copying a judge never copies weights."""
 
+    reads_prefixes = True
     model: models.ModelName
     _: KW_ONLY
     max_tokens: Count | None = None  # read at most this many; by default the model's context
@@ -100,7 +105,11 @@ class ModelJudge(Judge):
         return results[torch.tensor([index for batch in batches for index in batch]).argsort()]
 
     def run(
-        self, model_class: Any, rows: Sequence[Encoded], read: Callable[[Any, Tensor], Tensor]
+        self,
+        model_class: Any,
+        rows: Sequence[Encoded],
+        read: Callable[[Any, Tensor], Tensor],
+        **options: Any,
     ) -> Tensor:
         """`read(output, attention mask)` for each row, from the shared frozen model."""
         compute = self.compute
@@ -110,7 +119,7 @@ class ModelJudge(Judge):
         def run_batch(batch: list[int]) -> Tensor:
             inputs = stacked([rows[index] for index in batch], pad_token, compute.device)
             with compute.autocast():
-                output = network(**inputs)
+                output = network(**inputs, **options)
             return read(output, inputs["attention_mask"])
 
         return self.in_batches([len(row["input_ids"]) for row in rows], run_batch)

@@ -76,7 +76,7 @@ def _side_columns(table: Table) -> list[str]:
 
 def read_pairs(source: Source, encoding: str = "utf-8", column: str | None = None) -> list[Pair]:
     """Rows of prompt, chosen and rejected; transcripts; message lists; or labelled disputes."""
-    table = read_table(source, encoding=encoding)
+    table = read_table(source, ["chosen", "preferred"], encoding)
     sides, prompt = _side_columns(table), table.find(PROMPT_COLUMNS, column, "--prompt-column")
     pairs = []
     for number, row in enumerate(table.rows, 1):

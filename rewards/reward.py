@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from collab_rlhf.errors import JudgeError
 from collab_rlhf.rewards.judge import Judge, Part, Sample, Verdict
+from collab_rlhf.rewards.prefixes import prefix_scores
 from collab_rlhf.rewards.supervision import MAX_FAILURES, Supervisor, verdicts_of
 from collab_rlhf.settings import Count
 
@@ -28,6 +31,15 @@ class Reward(Judge):
 
     @abstractmethod
     def judge(self, samples: Sequence[Sample]) -> list[Verdict]: ...
+
+    @abstractmethod
+    def expected(
+        self, samples: Sequence[Sample], verdicts: Sequence[Verdict], every: int
+    ) -> np.ndarray:
+        """[samples, tokens]: the reward to expect before each token of responses just judged."""
+
+    def prepare(self) -> None:
+        """Fit now whatever the first verdict would have to wait for."""
 
     @abstractmethod
     def judges(self) -> list[Judge]: ...
@@ -71,6 +83,12 @@ class Unscaled(Reward):
         self._note(verdicts)
         return [self._rewarded(verdict) for verdict in verdicts]
 
+    def expected(
+        self, samples: Sequence[Sample], verdicts: Sequence[Verdict], every: int
+    ) -> np.ndarray:
+        parts = [verdict.parts[self.name] for verdict in verdicts]
+        return prefix_scores(self.sole, samples, parts, every)
+
     def _note(self, verdicts: Sequence[Verdict]) -> None:
         if scores := self.seen + [v.score for v in verdicts if v.score is not None]:
             self.seen = [min(scores), max(scores)]
@@ -85,7 +103,9 @@ class Unscaled(Reward):
             lowest, highest = self.seen
             floor = lowest - (highest - lowest or 1.0)
             score = floor if verdict.abstained else (lowest + highest) / 2
-        part = Part(verdict.score, None, 1.0, score, verdict.reason, verdict.abstained)
+        part = Part(
+            verdict.score, None, 1.0, score, verdict.reason, verdict.abstained, verdict.spans
+        )
         return replace(verdict, score=score, applies=True, parts={self.name: part})
 
     def state(self) -> dict[str, Any]:

@@ -11,7 +11,15 @@ import tomli_w
 
 from collab_rlhf import files
 from collab_rlhf.errors import InputError, unknown
-from collab_rlhf.rewards import checks, classifiers, embeddings, fluency, hosted, questions
+from collab_rlhf.rewards import (
+    checks,
+    classifiers,
+    constraints,
+    embeddings,
+    fluency,
+    hosted,
+    questions,
+)
 from collab_rlhf.rewards.committee import Committee
 from collab_rlhf.rewards.escalation import Senior
 from collab_rlhf.rewards.functions import Function, as_judge
@@ -27,12 +35,14 @@ FORMAT_VERSION = 1
 FILE_NAME = "reward.toml"
 
 _BUILT_IN: list[type[Judge]] = [
+    checks.Finished,
     checks.Length,
     checks.Reference,
     checks.Regex,
     checks.Repetition,
     classifiers.Classifier,
     classifiers.Entailment,
+    constraints.Constraint,
     embeddings.Probe,
     embeddings.Relevance,
     fluency.Fluency,
@@ -69,6 +79,8 @@ def read_committee(table: Mapping[str, Any], folder: Path, device: str = "auto")
     """`folder` is where the models that the table names by a relative path lie."""
     table = dict(table)
     state = table.pop("state", None)
+    if not isinstance(table.get("members", []), list):
+        raise InputError(f"members must be a list of judges, not {table['members']!r:.80}.")
     if "members" in table:
         table["members"] = [read_seat(Member, row, folder, device) for row in table["members"]]
     if "senior" in table:

@@ -22,6 +22,8 @@ def _as_verdict(answer: Any) -> Verdict:
         return replace(verdict, reason=verdict.reason or "it returned None")
     if isinstance(verdict.score, str) or not math.isfinite(score := float(verdict.score)):
         return Verdict(None, f"it returned {verdict.score!r:.40}")
+    if not all(math.isfinite(value) for _, value in verdict.spans):
+        return Verdict(None, "a part of its score is not finite")
     return replace(verdict, score=score)
 
 

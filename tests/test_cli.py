@@ -157,10 +157,10 @@ def test_a_fitted_reward_scores_rows(cli, classifier, kind):
 
 
 def test_disputes_go_out_to_be_labelled_and_come_back(cli, run, classifier):
-    cli("disputes run --out disputes.csv --count 30")
+    cli("disputes run --out disputes.csv --count 20")
     with Path("disputes.csv").open(encoding="utf-8-sig", newline="") as file:
         header, *rows = csv.reader(file)
-    assert len(rows) == 30
+    assert len(rows) == 20
     for row in rows:
         (goods_a, variety_a), (goods_b, variety_b) = (
             (t.count("good"), len(set(t.split()))) for t in row[1:3]
@@ -172,7 +172,7 @@ def test_disputes_go_out_to_be_labelled_and_come_back(cli, run, classifier):
         csv.writer(file, delimiter=";").writerows([header, *rows])
     flags = f"--judges tiny:goodness --model {classifier} --out fitted --json"
     figures = json.loads(cli(f"fit-reward --pairs labelled.csv {flags}"))
-    assert figures["train_pairs"] + figures["test_pairs"] == 29
+    assert figures["train_pairs"] + figures["test_pairs"] == 19
     assert figures["weights"]["goodness"] > 0.5  # the labels sided with it
 
 

@@ -55,7 +55,7 @@ def test_parquet():
         ("a.jsonl", b'{"prompt": {"a": 1}}', "row 1: a prompt is text"),
         ("a.csv", b'prompt\n"cut off', "a.csv, line 2"),
         ("a.csv", b"prompt\ncaf\xe9", "--encoding"),
-        ("a.csv", b"My prompts\nid,prompt\n1,a", "title above"),
+        ("a.csv", b"Prompts\nprompt\na", "title above"),
         ("a.csv", b"question,text\na,b", "which all fit"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
         ("a.xlsx", b"", ".csv"),

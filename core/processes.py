@@ -1,0 +1,77 @@
+"""The processes of one `accelerate launch`. In a lone process, each call here changes nothing.
+
+Every process must make the same calls in the same order, since each waits for the others.
+"""
+
+import atexit
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _state() -> Any:
+    """None in a lone process, which then imports neither torch nor accelerate here."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return None
+    import accelerate
+    import torch
+
+    state = accelerate.PartialState(cpu=not torch.cuda.is_available())
+    atexit.register(state.destroy_process_group)
+    return state
+
+
+def count() -> int:
+    """The first call joins the others, and makes this process's GPU the current one."""
+    return _state().num_processes if _state() else 1
+
+
+def index() -> int:
+    return _state().process_index if _state() else 0
+
+
+def is_main() -> bool:
+    """The one process that writes files and prints."""
+    return index() == 0
+
+
+def own_share(items: Sequence[T]) -> Sequence[T]:
+    return items[index() :: count()]
+
+
+def total(tensor: T) -> T:
+    """The sum of every process's tensor, or dict of tensors."""
+    if not _state():
+        return tensor
+    from accelerate.utils import reduce
+
+    return reduce(tensor, "sum")
+
+
+def gathered(items: list[T]) -> list[T]:
+    """Every process's items, the main one's first."""
+    if not _state():
+        return items
+    from accelerate.utils import gather_object
+
+    return gather_object(items)
+
+
+def from_main(value: T) -> T:
+    return gathered([value] if is_main() else [])[0]
+
+
+def copy_from_main(weights: Iterable[Any]) -> None:
+    if _state():
+        from accelerate.utils import broadcast
+
+        broadcast([weight.data for weight in weights])
+
+
+def wait() -> None:
+    """Until every process has come this far."""
+    gathered([])

@@ -1,0 +1,82 @@
+"""Write the built-in tasks' prompts from the model-written templates beside this file."""
+
+import itertools
+import json
+import random
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+HERE = Path(__file__).parent
+PER_TEMPLATE = 18
+REVIEW_TOKENS = 12
+SPLITS = ["train"] * 5 + ["validation", "test"]  # dealt to shuffled templates in turn
+SYSTEM = {"role": "system", "content": "Answer briefly."}
+
+Row = dict[str, Any]
+
+
+def filled(template: str, slots: dict[str, list[str]], chance: random.Random) -> str:
+    text = re.sub(r"\{(\w+)\}", lambda slot: chance.choice(slots[slot[1]]), template)
+    return re.sub(r"\b([Aa]) (?=[aeio])", r"\1n ", text)
+
+
+def dealt(count: int, chance: random.Random, splits: Iterator[str]) -> Iterator[tuple[int, str]]:
+    return zip(chance.sample(range(count), count), splits, strict=False)
+
+
+def reviews(source: Row, chance: random.Random) -> Iterator[Row]:
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    rows: dict[tuple[int, ...], Row] = {}
+    splits = itertools.cycle(SPLITS)
+    for kind, templates in source["templates"].items():
+        for number, split in dealt(len(templates), chance, splits):
+            labels = {"split": split, "template": f"{kind}-{number}"}
+            wanted = len(rows) + PER_TEMPLATE
+            for _ in range(20 * PER_TEMPLATE):
+                text = filled(templates[number], source["slots"], chance)
+                opening = tuple(tokenizer(text).input_ids[:REVIEW_TOKENS])
+                if len(opening) == REVIEW_TOKENS and len(rows) < wanted:
+                    rows.setdefault(opening, {"prompt": text} | labels)  # distinct once cut
+    yield from rows.values()
+
+
+def instructions(source: Row, chance: random.Random) -> Iterator[Row]:
+    topics = list(source["topics"].items())
+    for number, split in dealt(len(topics), chance, itertools.cycle(SPLITS)):
+        topic, word = topics[number]
+        values = {"max_words": source["limits"], "starts_with": source["openers"]}
+        values |= {"includes": [word], "avoids": ["the", "and", "are"], "ends_with": ["!"]}
+        requests = chance.sample(source["requests"], len(source["requests"]))
+        kinds = list(source["constraints"].items())
+        pairs = zip(
+            itertools.islice(itertools.cycle(kinds), PER_TEMPLATE), itertools.cycle(requests)
+        )
+        for (kind, wordings), request in pairs:
+            value = str(chance.choice(values.get(kind, [""])))
+            text = f"{request.format(topic=topic)} {chance.choice(wordings).format(value=value)}"
+            prompt = [SYSTEM, {"role": "user", "content": text}]
+            yield {"prompt": prompt, "constraint": kind, "value": value, "split": split}
+
+
+def summaries(source: Row, chance: random.Random) -> Iterator[Row]:
+    for number, split in dealt(len(source["leads"]), chance, itertools.cycle(SPLITS)):
+        for _ in range(PER_TEMPLATE + 4):
+            sentences = [source["leads"][number], *chance.sample(source["details"], 2)]
+            story = filled(" ".join(sentences), source["slots"], chance)
+            yield {"prompt": f"Summarize: {story}", "split": split, "template": number}
+
+
+def main() -> None:
+    for write, name in [(reviews, "review"), (instructions, "instruction"), (summaries, "story")]:
+        source = tomllib.loads((HERE / f"{name}_templates.toml").read_text(encoding="utf-8"))
+        lines = "".join(json.dumps(row) + "\n" for row in write(source, random.Random(0)))
+        (HERE.parent / f"envs/data/{write.__name__}.jsonl").write_text(lines, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
