@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from work import Work, report
 
 from collab_rlhf import ENV_ID, agents
 from collab_rlhf.devices import has_bf16
+from collab_rlhf.envs import load_task
 
 
 class Clock(BaseCallback):
@@ -62,7 +64,7 @@ def main(work: Work, options: dict[str, Any]) -> None:
     fixed_length = options.pop("fixed_length", True)
     env = gym.make(
         ENV_ID,
-        task="reviews" if fixed_length else None,
+        task=replace(load_task("reviews"), agent={}, policy={}) if fixed_length else None,
         model=work.model,
         prompts=work.texts(),
         reward=options.pop("reward", work.reward_model),
@@ -81,7 +83,7 @@ def main(work: Work, options: dict[str, Any]) -> None:
         n_epochs=work.epochs,
         policy_kwargs={"train_blocks": work.top_blocks or "all"},
         seed=0,
-        **options,
+        **{"softmax_samples": 64} | options,
     )
     clock = Clock(work.rollouts)
     agent.learn(10**9, clock)

@@ -53,7 +53,7 @@ def training(random_weights: Literal["tiny", "124M", "1B"] | None = None) -> Non
         top = replace(equal, top_blocks=2)
         whole = {"softmax_samples": 0}
         ours = {
-            "TextPPO as set for reviews": (top, reward | {"count_operations": True}),
+            "TextPPO, top 2 blocks": (top, reward | {"count_operations": True}),
             "TextPPO, equal work": (equal, whole | {"count_operations": True}),
             "GRPO, equal work": (equal, whole | {"agent": "GRPO"}),
         }
@@ -107,7 +107,7 @@ def shapes() -> None:
             ),
             "responses of 1 to 96 tokens": (
                 ragged,
-                {"fixed_length": False, "reward": sentiment, "softmax_samples": 64},
+                {"fixed_length": False, "reward": sentiment},
             ),
             "gpt2": (replace(usual, model="openai-community/gpt2"), {}),
             "SmolLM2-135M": (replace(usual, model=smol), {}),

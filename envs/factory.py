@@ -51,7 +51,7 @@ def make_env(
         max_prompt_tokens=max_prompt_tokens,
         credit_every=credit_every,
         unfinished_penalty=unfinished_penalty,
-    )
+    ).tuned_for(reward)
     if trust_remote_code:
         models.trust(job.model)
     own_reward = job.reward(reward, device)

@@ -1,7 +1,7 @@
 """A task is a TOML file: a model, prompts, two named rewards and a held-out score."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 DATA = Path(__file__).resolve().parent / "data"
 DEFAULT_TASK = "reviews"
 REWARD_NAMES = ("single", "committee")
+TUNING_TABLES = ("agent", "policy")
 
 TaskName = str | os.PathLike[str]
 
@@ -56,7 +57,8 @@ class Task(Checked):
             entry = self.rewards[reward]
             if isinstance(entry, str):
                 return load_reward(beside(self.folder, entry), device)
-            return read_committee({"name": reward} | entry, self.folder, device)
+            table = {key: value for key, value in entry.items() if key not in TUNING_TABLES}
+            return read_committee({"name": reward} | table, self.folder, device)
         if isinstance(reward, str) and reward in REWARD_NAMES:
             if self.path:
                 raise InputError(f"{self.path} has no [rewards.{reward}] table.")
@@ -65,6 +67,15 @@ class Task(Checked):
                 f"reward, or task={DEFAULT_TASK!r} if these prompts are openings of reviews."
             )
         return load_reward(reward, device)
+
+    def tuned_for(self, reward: RewardLike) -> "Task":
+        """With the `agent` and `policy` tables of one of its own rewards laid over the task's."""
+        entry = self.rewards.get(reward) if isinstance(reward, str) else None
+        own = entry if isinstance(entry, dict) else {}
+        if not all(isinstance(own.get(name, {}), dict) for name in TUNING_TABLES):
+            raise InputError(f"rewards.{reward}.agent and .policy must be tables of settings.")
+        tables = {name: getattr(self, name) | own.get(name, {}) for name in TUNING_TABLES}
+        return replace(self, **tables)
 
     def factors(self, device: str = "auto") -> list[Factor]:
         return [read_seat(Factor, table, self.folder, device) for table in self.score]

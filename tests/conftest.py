@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from collab_rlhf.agents import TextPPO
+from collab_rlhf.experiments.cli import main
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -88,3 +89,14 @@ def task(tmp_path, model):
         score = [{{judge = "regex", pattern = "good", midpoint = 0.5, width = 0.01}}]
     """)
     return str(tmp_path / "task.toml")
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(line, *more, status=0):
+        capsys.readouterr()
+        assert main([*line.split(), *map(str, more)]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return run

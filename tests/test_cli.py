@@ -11,20 +11,8 @@ import transformers as hf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_preferences import worded_pairs
 
-from collab_rlhf.experiments.cli import main
 from collab_rlhf.experiments.runs import Run
 from collab_rlhf.experiments.trained import load_policy
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(line, *more, status=0):
-        capsys.readouterr()
-        assert main([*line.split(), *map(str, more)]) == status
-        printed = capsys.readouterr()
-        return printed.err if status else printed.out
-
-    return run
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
+import csv
 import html
 import json
 import re
 from pathlib import Path
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -10,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from collab_rlhf import InputError
+from collab_rlhf import InputError, tables
 from collab_rlhf.envs.prompts import read_prompts
 from collab_rlhf.rewards.preferences import read_pairs
 from collab_rlhf.text import from_cell, markdown_table, printable, to_cell
@@ -33,12 +35,52 @@ PUBLIC_DATA = Path(__file__).parents[2] / "shared/data"
         ("a.csv", f"prompt\nNA\n007\n{QUOTED}\n"),
         ("a.CSV", f"\ufeffid;Prompt\r\n1;NA\r\n;\r\n2;007\r\n\r\n3;{QUOTED}"),
         ("a.csv", f"id, prompt\n1, NA\n2, 007\n3, {QUOTED}\n"),
+        ("a.csv", f"My prompts, as of May\n\nid;prompt\n1;NA\n2;007\n3;{QUOTED}\n"),
+        ("a.csv", f"Prompts,\n,\nid,prompt\n1,NA\n2,007\n3,{QUOTED}\n"),
+        ("a.csv", f"sep=;\nid;prompt\n1;NA\n2;007\n3;{QUOTED}\n"),
+        ("a.csv", f"For training\nPROMPT\nNA\n007\n{QUOTED}\n"),
         ("a.tsv", f"id\t QUESTION\n1\tNA\n2\t007\n3\t{TEXTS[2]}\n"),
     ],
 )
 def test_files_as_people_save_them(name, text):
     Path(name).write_bytes(text.encode())
     assert [prompt.content for prompt in read_prompts(name)] == TEXTS
+
+
+@given(
+    st.lists(st.text(st.sampled_from('a7 ,;"\n\t\u2028é')).filter(str.strip), min_size=1),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from([[], [["Our export", ""], ["", ""]]]),
+)
+def test_whatever_a_spreadsheet_writes_reads_back(
+    tmp_path_factory, texts, delimiter, newline, quoting, title
+):
+    path = tmp_path_factory.mktemp("sheet") / "a.csv"
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter, lineterminator=newline, quoting=quoting)
+        writer.writerows([*title, ["Prompt", "n"], *([text, "1e5"] for text in texts)])
+    assert read_prompts(path) == [(text, {"n": "1e5"}) for text in texts]
+
+
+def test_a_data_frame_and_a_hub_name(monkeypatch):
+    rows = datasets.Dataset.from_list(ROWS)
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, split: {"a/b": rows}[name])
+    for source in (rows.to_pandas(), "a/b"):
+        assert [prompt.content for prompt in read_prompts(source)] == TEXTS
+
+
+def test_a_file_past_the_limit_is_refused_unread(monkeypatch):
+    with Path("a.jsonl").open("wb") as file:
+        file.truncate(2**31 + 1)  # sparse
+    rows = pyarrow.Table.from_pylist([{"prompt": "a" * 1000}] * 2000)
+    pyarrow.parquet.write_table(rows, "a.parquet")
+    with pytest.raises(InputError, match="limit of 2 GiB"):
+        read_prompts("a.jsonl")
+    monkeypatch.setattr(tables, "MAX_FILE_BYTES", 10 * Path("a.parquet").stat().st_size)
+    with pytest.raises(InputError, match="larger than the limit"):
+        read_prompts("a.parquet")
 
 
 def test_parquet():
@@ -54,12 +96,20 @@ def test_parquet():
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b'{"prompt": {"a": 1}}', "row 1: a prompt is text"),
         ("a.csv", b'prompt\n"cut off', "a.csv, line 2"),
+        ("a.jsonl", b'{"prompt": "a", "b": ' + b"[" * 99 + b"]" * 99 + b"}", "The limit is 64"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "\\ud83d"}', "a.jsonl, line 2"),
+        ("a.txt", "a b".encode("utf-16-le"), "--encoding"),
+        ("a.txt", b"a" * 1_000_001, "over the limit"),
+        ("a.txt", b"\n" * 10_000_001, "10,000,000 rows"),
+        ("a.csv", b"prompt,answer\na,b\nc", "line 3: the file is cut off"),
+        ("a.csv", b"Title\n\nid,prompt\n1,a,b\n", "a.csv, line 4"),
         ("a.csv", b"prompt\ncaf\xe9", "--encoding"),
         ("a.csv", b"Prompts\nprompt\na", "title above"),
         ("a.csv", b"question,text\na,b", "which all fit"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
         ("a.xlsx", b"", ".csv"),
     ],
+    ids=lambda value: repr(value)[:30],
 )
 def test_a_bad_file_names_its_fault(name, data, message):
     Path(name).write_bytes(data)

@@ -1,11 +1,14 @@
-"""A committee as a reward function of TRL's own trainer."""
+"""Against TRL's own trainers: a committee as their reward, and our losses beside theirs."""
 
 import datasets
 import pytest
 import tiny
+import torch
 import trl
 
+from collab_rlhf.agents import GRPO, RLOO
 from collab_rlhf.rewards import Classifier, Committee, Reference
+from collab_rlhf.tokens import unpadded
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -33,3 +36,64 @@ def test_a_real_grpo_step(tmp_path, classifier, chat):
     assert logged["rewards/committee/mean"] == pytest.approx(0, abs=1e-5)
     assert logged["rewards/committee/std"] == pytest.approx((16 / 15) ** 0.5, abs=1e-4)
     assert logged["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("algorithm", [GRPO, RLOO])
+def test_advantages_and_losses_are_trls(make_agent, make_env, model, monkeypatch, algorithm):
+    """TRL's own trainer is handed our rollout's tokens, rewards and weights."""
+    beta, env = 0.3, make_env(reward=lambda p, r: [len(text) / 10 for text in r])
+    agent = make_agent(env, algorithm, kl_coef=beta, learning_rate=1e-3).learn(100)
+    sampler = agent.policy.plain_model()
+    agent.collect(agent._init_callback(None))
+    rollout, mask = agent.rollout, agent.rollout.mask
+    assert not mask.all() and rollout.log_ratios.abs().max() > 0.05
+
+    name = algorithm.__name__
+    config = getattr(trl, f"{name}Config")(
+        "out",
+        per_device_train_batch_size=16,
+        num_generations=4,
+        num_iterations=2,
+        beta=beta,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        disable_dropout=True,
+        report_to="none",
+        **{"use_bias_correction_kl": False} if algorithm is GRPO else {},
+    )
+    rows = [{"prompt": opening.text} for opening in rollout.openings]
+    trainer = getattr(trl, f"{name}Trainer")(
+        model,
+        lambda completions, **_: rollout.rewards.sum(1).tolist(),
+        config,
+        datasets.Dataset.from_list(rows),
+    )
+    trainer.model.train().load_state_dict(sampler.state_dict())
+    generate = trainer._generate_single_turn
+
+    def ours(*args, **kwargs):
+        theirs, tokens = generate(*args, **kwargs), unpadded(rollout.written.responses)
+        return (tokens, *theirs[1:]) if isinstance(theirs, tuple) else tokens
+
+    monkeypatch.setattr(trainer, "_generate_single_turn", ours)
+    batch = trainer._generate_and_score_completions(rows)
+    torch.testing.assert_close(
+        rollout.targets["advantages"][:, 0], batch["advantages"], atol=1e-4, rtol=1e-4
+    )
+
+    if algorithm is GRPO:  # after an update, so that some ratios are clipped
+        agent.train()
+        trainer.model.load_state_dict(agent.policy.plain_model().state_dict())
+    figures = agent.accumulate_gradient(torch.arange(16), 0.2)
+    trainer.current_gradient_accumulation_steps = 1
+    loss = trainer._compute_loss(trainer.model, batch)
+    loss.backward()
+    if algorithm is GRPO:
+        assert figures["clip_fraction"] > 0
+        assert float(figures["loss"]) == pytest.approx(loss.item(), abs=1e-5)
+    # TRL's RLOO takes a mean over responses, and ours over their tokens.
+    tokens_each = mask.sum() / 16 if algorithm is RLOO else 1
+    theirs = trainer.model.transformer.h[-2:].parameters()
+    for our, their in zip(agent.policy.blocks.parameters(), theirs, strict=True):
+        torch.testing.assert_close(our.grad * tokens_each, their.grad, atol=1e-4, rtol=1e-3)

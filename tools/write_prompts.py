@@ -32,16 +32,22 @@ def dealt(count: int, chance: random.Random, splits: Iterator[str]) -> Iterator[
 def reviews(source: Row, chance: random.Random) -> Iterator[Row]:
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     rows: dict[tuple[int, ...], Row] = {}
+
+    def fill(template: str, count: int, /, **labels: str) -> None:
+        wanted = len(rows) + count
+        for _ in range(20 * count):
+            text = filled(template, source["slots"], chance)
+            opening = tuple(tokenizer(text).input_ids[:REVIEW_TOKENS])
+            if len(opening) == REVIEW_TOKENS and len(rows) < wanted:
+                rows.setdefault(opening, {"prompt": text} | labels)  # distinct once cut
+
     splits = itertools.cycle(SPLITS)
     for kind, templates in source["templates"].items():
         for number, split in dealt(len(templates), chance, splits):
-            labels = {"split": split, "template": f"{kind}-{number}"}
-            wanted = len(rows) + PER_TEMPLATE
-            for _ in range(20 * PER_TEMPLATE):
-                text = filled(templates[number], source["slots"], chance)
-                opening = tuple(tokenizer(text).input_ids[:REVIEW_TOKENS])
-                if len(opening) == REVIEW_TOKENS and len(rows) < wanted:
-                    rows.setdefault(opening, {"prompt": text} | labels)  # distinct once cut
+            fill(templates[number], PER_TEMPLATE, split=split, template=f"{kind}-{number}")
+    for kind, templates in source["training"].items():
+        for number, template in enumerate(templates):
+            fill(template, PER_TEMPLATE, split="train", template=f"{kind}-more-{number}")
     yield from rows.values()
 
 

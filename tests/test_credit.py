@@ -1,0 +1,126 @@
+"""Credit for single tokens: spans, prefixes, and the penalty for not finishing."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from collab_rlhf import InputError
+from collab_rlhf.agents import maths
+from collab_rlhf.envs.prompts import Prompt
+from collab_rlhf.rewards import Classifier, Committee, Constraint, Fluency, Repetition, Sample
+
+
+def per_token(prompts, responses, tokens):
+    return [[float(token.strip() == "good") for token in row] for row in tokens]
+
+
+@pytest.mark.parametrize("factor", [1, -3])
+def test_a_per_token_reward_is_credited_to_its_token(make_agent, make_env, factor):
+    env = make_env(reward=per_token, min_new_tokens=6)
+    env = gym.wrappers.TransformReward(env, lambda reward: factor * reward)
+    rollout = make_agent(env, n_episodes=64, gae_lambda=0, kl_coef=0).learn(1).rollout
+    good = (rollout.written.responses == tiny.ID["good"]).float()
+    assert rollout.rewards.sum(1).tolist() == (factor * good.sum(1)).tolist()
+    wanted = maths.whiten(factor * (good - good.mean(0)), rollout.mask)
+    torch.testing.assert_close(rollout.targets["advantages"], wanted, atol=1e-4, rtol=0)
+
+
+def test_a_list_of_the_wrong_length_abstains(make_env):
+    def judge(prompts, responses, tokens):
+        return [[1.0] * (len(row) - ("bad" in row[0])) for row in tokens]
+
+    env = make_env(reward=judge, max_new_tokens=2)
+    assert tiny.play(env, "good film")[0] == [0, 2]
+    assert "1 rewards for 2 tokens" in tiny.play(env, "bad film")[1]["verdict"].reason
+
+
+@given(st.lists(st.sampled_from([*tiny.WORDS[:4], "A", "film,", "\n"]), min_size=1, max_size=12))
+def test_spans_sum_to_the_score(model, words):
+    sample = Sample("the film", " " + " ".join(words))
+    for judge in (Repetition(), Fluency(model)):
+        (verdict,) = judge.judge([sample])
+        if sample.response.strip():
+            ends, values = zip(*verdict.spans, strict=True)
+            assert sum(values) == pytest.approx(verdict.score)
+            assert list(ends) == sorted(ends) and ends[-1] == len(sample.response.rstrip())
+
+
+@given(st.text(st.sampled_from("a é😀\n"), min_size=1, max_size=12), st.integers(1, 48))
+def test_a_responses_tokens_spell_it(byte_env, text, length):
+    codec = byte_env.codec
+    ids = codec.tokenizer(text).input_ids[:length]
+    sample = codec.sample(codec.open(Prompt("é")), ids)
+    assert "".join(sample.tokens) == sample.response and len(list(sample.tokens)) == len(ids)
+
+
+@pytest.fixture(scope="module")
+def byte_env(tmp_path_factory):
+    model = tiny.save_language_model(
+        tmp_path_factory.mktemp("bytes"), tokenizer=tiny.byte_tokenizer()
+    )
+    return gym.make("CollabRLHF-v0", model=model, prompts=["a"], reward=tiny.goodness).unwrapped
+
+
+def test_the_critic_asks_only_local_models_about_prefixes(make_agent, make_env, classifier):
+    asked = []
+    spy = Committee([Classifier(classifier), lambda p, r: asked.append(len(r)) or [0.0] * len(r)])
+    env = make_env(reward=spy, min_new_tokens=6)
+    rollout = make_agent(env, judge_prefixes=2).learn(1).rollout
+    assert asked == [256, 16]  # calibration and the rollout
+    assert not rollout.rewards[:, :-1].any()
+    opening, tokens = rollout.openings[0], rollout.endings[0]["tokens"]
+    prefixes = [env.unwrapped.codec.sample(opening, tokens[:count]) for count in (2, 2, 4, 4)]
+    wanted = [verdict.score for verdict in env.get_wrapper_attr("scorer").judge(prefixes)]
+    assert rollout.targets["expected"][0, 2:].tolist() == pytest.approx(wanted, abs=1e-4)
+
+
+def test_only_a_response_that_is_cut_off_pays_the_penalty(make_env):
+    env = make_env(max_new_tokens=3, unfinished_penalty=0.75)
+    assert tiny.play(env, "good good <eos>")[0] == [0, 0, 2]
+    rewards, info = tiny.play(env, "good good a")
+    assert (rewards, info["finished"]) == ([0, 0, 1.25], False)
+    fixed = make_env(max_new_tokens=2, min_new_tokens=2, unfinished_penalty=0.75)
+    assert tiny.play(fixed, "good a")[0] == [0, 1]
+
+
+def test_step_means_and_repeated_bigrams_by_hand():
+    responses = torch.tensor([[1, 2, 3], [1, 2, -1], [4, -1, -1]])
+    values = torch.tensor([[1.0, 2, 5], [2, 4, 9], [6, 9, 9]])
+    centred = maths.less_step_means(values, responses >= 0, 8)
+    assert centred.tolist() == [[-2, -1, 5], [-1, 1, 0], [3, 0, 0]]
+    counts = maths.bigram_log_counts(responses).exp()
+    np.testing.assert_allclose(counts, [[1, 2, 1], [1, 2, 1], [1, 1, 1]])
+
+
+def test_novelty_keeps_responses_apart(make_agent):
+    def diversity(novelty):
+        responses = make_agent(novelty=novelty).learn(1500).rollout.written.responses
+        return len(responses.unique(dim=0))
+
+    assert diversity(1.0) > diversity(0.0) + 4
+
+
+@pytest.mark.parametrize(
+    ("constraint", "value", "obeys", "breaks"),
+    [
+        ("max_words", 2, "Hot rock.", "Very hot rock."),
+        ("includes", "Heat", "Much heat!", "Much heating."),
+        ("avoids", "the", "Other things.", "The thing."),
+        ("starts_with", "Well", '"Well, yes."', "Wells are deep."),
+        ("ends_with", "!", "Yes! \n", "Yes! No."),
+        ("lower_case", "", "hot rock", "Hot rock"),
+        ("no_commas", None, "Hot rock.", "Hot, rock."),
+    ],
+)
+def test_constraints(constraint, value, obeys, breaks):
+    columns = {"Constraint": [constraint] * 3, "value": [value] * 3}
+    assert Constraint()(["p"] * 3, [obeys, breaks, " "], **columns) == [1, 0, 0]
+
+
+def test_an_unknown_constraint_lists_the_known():
+    with pytest.raises(InputError, match="no_commas"):
+        Constraint()(["p"], ["r"], constraint=["rhymes"], value=[""])

@@ -1,0 +1,71 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+
+from collab_rlhf.envs import load_task
+from collab_rlhf.envs.scores import performance
+from collab_rlhf.experiments import summaries
+from collab_rlhf.experiments.runs import Run
+from collab_rlhf.experiments.studies import committee, labels
+
+
+@pytest.fixture
+def judged_task(task, classifier):
+    """The rewards begin with a classifier that knows nothing of what the score likes."""
+    function = '{judge = "function", function = "tiny:goodness"'
+    text = Path(task).read_text()
+    Path(task).write_text(text.replace(function, f'{{judge = "classifier", model = "{classifier}"'))
+    return task
+
+
+def test_the_study_runs_resumes_and_reports(cli, judged_task):
+    line = f"study out --parts main ablation labels --steps 64 --task {judged_task} --seeds"
+    cli(line, 1)
+    first = Path("out/main/ppo-single-seed0/checkpoint.safetensors").stat().st_mtime_ns
+    Path("out/labels/ppo-single-refitted-seed0/evaluations.json").unlink()
+    Path("out/labels/ppo-single-refitted-seed0/checkpoint.safetensors").unlink()
+    cli(line, 2)
+    assert Path("out/main/ppo-single-seed0/checkpoint.safetensors").stat().st_mtime_ns == first
+    with Path("out/evaluations.csv").open() as file:
+        finals = [row for row in csv.DictReader(file) if row["step"] == "64"]
+    assert len(finals) == 14 and len({row["arm"] for row in finals}) == 7
+
+    scores = {(row["arm"], row["seed"]): float(row["score"]) for row in finals}
+    lead = np.mean([scores["PPO-Collaborative", s] - scores["PPO-RLHF", s] for s in "01"])
+    rows = [line.split(" | ") for line in Path("out/report.md").read_text().splitlines()]
+    (row,) = [row for row in rows if row[:3] == ["| PPO-Collaborative", "PPO-RLHF", "2"]]
+    assert float(row[3].split()[0]) == pytest.approx(lead, abs=1e-3)
+    assert Path("out/score_by_kl.png").exists()
+    assert Run.open("out/main/ppo-single-seed0").seconds["reward"] > 0
+    assert "name a new folder" in cli(line.replace("64", "128"), 1, status=1)
+
+
+@pytest.mark.parametrize("reward", committee.PARTS["labels"].rewards)
+def test_every_arm_spends_one_budget_and_learns_from_it(
+    make_agent, make_env, judged_task, monkeypatch, reward
+):
+    bought = []
+    monkeypatch.setattr(labels, "performance", lambda f, s: bought.extend(s) or performance(f, s))
+    maker = committee.PARTS["labels"].rewards[reward]
+    env = make_env(task=judged_task, reward=maker(load_task(judged_task), 1280), max_new_tokens=4)
+    make_agent(env, learning_rate=0).learn(1280)
+    assert len(bought) == labels.BUDGET
+    scorer = env.get_wrapper_attr("scorer")
+    liked, other = (
+        np.mean(scorer.members[0].judge(tiny.PROMPTS, [text] * len(tiny.PROMPTS)))
+        for text in (" it good is a", " it dull is a")
+    )
+    assert liked > other
+    copy = maker(load_task(judged_task), 1280)
+    copy.load_state(json.loads(json.dumps(scorer.state())))
+    assert copy(["the film"], [" good"]) == pytest.approx(scorer(["the film"], [" good"]), abs=1e-3)
+
+
+def test_area_and_intervals_by_hand():
+    assert summaries.area({0: 0.0, 10: 1.0, 40: 1.0}) == pytest.approx(35 / 40)
+    assert summaries.estimate([0.2]).shown() == "0.200"
+    assert summaries.estimate([0.1, 0.2, 0.6]).shown() == "0.300 (0.100 to 0.600)"
