@@ -48,13 +48,12 @@ class TextPPO(TextAgent):
             return expected
         rows = [row for row, info in enumerate(rollout.endings) if "verdict" in info]
         endings = [rollout.endings[row] for row in rows]
-        if rows:
-            own = wrapper.expected(
-                [rollout.openings[r] for r in rows], endings, self.judge_prefixes
-            )
-            expected[rows, : own.shape[1]] = expected.new_tensor(own)
-        if not any(processes.gathered([bool(rows)])):
+        if not (scores := processes.gathered([info["scores"] for info in endings])):
             return expected
+        if rows:
+            openings = [rollout.openings[row] for row in rows]
+            own = wrapper.expected(openings, endings, self.judge_prefixes, scores)
+            expected[rows, : own.shape[1]] = expected.new_tensor(own)
         # A user's wrapper may have scaled the reward, or turned it over.
         judged = expected.new_tensor([info["verdict"].score for info in endings])
         slope, intercept = maths.line_through(judged, rollout.rewards[rows].sum(1))

@@ -13,6 +13,7 @@ from collab_rlhf.envs.codec import Opening
 from collab_rlhf.envs.text_env import TextEnv
 from collab_rlhf.progress import Stopwatch
 from collab_rlhf.rewards.judge import Sample, Verdict
+from collab_rlhf.rewards.prefixes import mean_scores
 from collab_rlhf.rewards.reward import Reward
 
 
@@ -61,18 +62,24 @@ class RewardWrapper(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
             self._ahead[key].append((sample, verdict))
 
     def expected(
-        self, openings: Sequence[Opening], endings: Sequence[dict[str, Any]], every: int
+        self,
+        openings: Sequence[Opening],
+        endings: Sequence[dict[str, Any]],
+        every: int,
+        scores: Sequence[dict[str, float | None]],
     ) -> np.ndarray:
         """[episodes, tokens]: the reward that the judges expected before each token.
 
-        `endings` are the episodes' last infos. Local models are asked about every such prefix.
+        `endings` are the episodes' last infos, and `scores` the judges' over the whole rollout.
+        Local models are asked about every such prefix.
         """
         samples = [
             self.text_env.codec.sample(opening, info["tokens"])
             for opening, info in zip(openings, endings, strict=True)
         ]
+        verdicts = [info["verdict"] for info in endings]
         with self.judging:
-            return self.scorer.expected(samples, [info["verdict"] for info in endings], every)
+            return self.scorer.expected(samples, verdicts, every, mean_scores(scores))
 
     def _credits(self, length: int) -> bool:
         return self.credit_every > 0 and length % self.credit_every == 0

@@ -152,12 +152,16 @@ class Committee(Reward):
         return results
 
     def expected(
-        self, samples: Sequence[Sample], verdicts: Sequence[Verdict], every: int
+        self,
+        samples: Sequence[Sample],
+        verdicts: Sequence[Verdict],
+        every: int,
+        means: dict[str, float],
     ) -> np.ndarray:
         scores, weights = [], []
         for member in self.members:
             parts = [verdict.parts[member.name] for verdict in verdicts]
-            own = prefix_scores(member.judge, samples, parts, every)
+            own = prefix_scores(member.judge, samples, parts, every, means[member.name])
             scores.append(member.in_deviations(own).ravel())
             weights.append(np.repeat([part.weight for part in parts], own.shape[1]))
         joined = self._terms(self._standing_in(np.column_stack(scores)), np.column_stack(weights))

@@ -1,6 +1,7 @@
 """What a judge makes of a response while it is being written, token by token."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -10,15 +11,23 @@ from collab_rlhf.rewards.judge import Judge, Part, Sample
 from collab_rlhf.rewards.supervision import verdicts_of
 
 
+def mean_scores(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float]:
+    """By judge, over the responses that it scored."""
+    scores = defaultdict(list)
+    for row in rows:
+        for name, score in row.items():
+            scores[name] += [] if score is None else [score]
+    return {name: fmean(own or [0.0]) for name, own in scores.items()}
+
+
 def prefix_scores(
-    judge: Judge, samples: Sequence[Sample], parts: Sequence[Part], every: int
+    judge: Judge, samples: Sequence[Sample], parts: Sequence[Part], every: int, typical: float
 ) -> np.ndarray:
     """[samples, tokens]: the score to expect before each token, in the judge's own units.
 
     A verdict's spans give that for nothing. Without them a local model is asked about every
-    `every`th prefix. Any other judge, which may charge for a call, is expected to give its mean.
+    `every`th prefix. Any other judge, which may charge for a call, is expected to be `typical`.
     """
-    typical = fmean([part.score for part in parts if part.score is not None] or [0.0])
     scores = np.full((len(samples), max(len(sample.tokens) for sample in samples)), typical)
     asked: list[tuple[int, int]] = []
     for row, (sample, part) in enumerate(zip(samples, parts, strict=True)):

@@ -34,7 +34,11 @@ class Reward(Judge):
 
     @abstractmethod
     def expected(
-        self, samples: Sequence[Sample], verdicts: Sequence[Verdict], every: int
+        self,
+        samples: Sequence[Sample],
+        verdicts: Sequence[Verdict],
+        every: int,
+        means: dict[str, float],
     ) -> np.ndarray:
         """[samples, tokens]: the reward to expect before each token of responses just judged."""
 
@@ -84,10 +88,14 @@ class Unscaled(Reward):
         return [self._rewarded(verdict) for verdict in verdicts]
 
     def expected(
-        self, samples: Sequence[Sample], verdicts: Sequence[Verdict], every: int
+        self,
+        samples: Sequence[Sample],
+        verdicts: Sequence[Verdict],
+        every: int,
+        means: dict[str, float],
     ) -> np.ndarray:
         parts = [verdict.parts[self.name] for verdict in verdicts]
-        return prefix_scores(self.sole, samples, parts, every)
+        return prefix_scores(self.sole, samples, parts, every, means[self.name])
 
     def _note(self, verdicts: Sequence[Verdict]) -> None:
         if scores := self.seen + [v.score for v in verdicts if v.score is not None]:

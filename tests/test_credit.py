@@ -25,8 +25,11 @@ def test_a_per_token_reward_is_credited_to_its_token(make_agent, make_env, facto
     rollout = make_agent(env, n_episodes=64, gae_lambda=0, kl_coef=0).learn(1).rollout
     good = (rollout.written.responses == tiny.ID["good"]).float()
     assert rollout.rewards.sum(1).tolist() == (factor * good.sum(1)).tolist()
-    wanted = maths.whiten(factor * (good - good.mean(0)), rollout.mask)
-    torch.testing.assert_close(rollout.targets["advantages"], wanted, atol=1e-4, rtol=0)
+    spelt = (rollout.written.responses >= tiny.ID[tiny.WORDS[0]]).all(1)  # no special token
+    gains = rollout.targets["expected"].diff()[spelt]
+    torch.testing.assert_close(gains, factor * (good - good.mean())[spelt, :-1], atol=1e-4, rtol=0)
+    advantages = rollout.targets["advantages"] * np.sign(factor)
+    assert advantages[good == 1].min() > advantages[good == 0].max() + 1
 
 
 def test_a_list_of_the_wrong_length_abstains(make_env):
@@ -96,12 +99,12 @@ def test_step_means_and_repeated_bigrams_by_hand():
     np.testing.assert_allclose(counts, [[1, 2, 1], [1, 2, 1], [1, 1, 1]])
 
 
-def test_novelty_keeps_responses_apart(make_agent):
+def test_novelty_keeps_responses_apart(make_agent, make_env):
     def diversity(novelty):
-        responses = make_agent(novelty=novelty).learn(1500).rollout.written.responses
-        return len(responses.unique(dim=0))
+        agent = make_agent(make_env(min_new_tokens=6), novelty=novelty).learn(1500)
+        return len(agent.rollout.written.responses.unique(dim=0))
 
-    assert diversity(1.0) > diversity(0.0) + 4
+    assert diversity(0.3) > diversity(0.0) + 4
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,9 @@ def log_probs_of_policy(policy):
 @torch.no_grad()
 def log_probs_of_model(model):
     if model.config.is_encoder_decoder:
-        return model(input_ids=PROMPT, labels=RESPONSE).logits[0].log_softmax(-1)
+        start = torch.tensor([[model.config.decoder_start_token_id]])
+        shifted = torch.cat([start, RESPONSE[:, :-1]], 1)
+        return model(input_ids=PROMPT, decoder_input_ids=shifted).logits[0].log_softmax(-1)
     return model(torch.cat([PROMPT, RESPONSE], 1)).logits[0, 2:-1].log_softmax(-1)
 
 

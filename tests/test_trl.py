@@ -41,8 +41,10 @@ def test_a_real_grpo_step(tmp_path, classifier, chat):
 @pytest.mark.parametrize("algorithm", [GRPO, RLOO])
 def test_advantages_and_losses_are_trls(make_agent, make_env, model, monkeypatch, algorithm):
     """TRL's own trainer is handed our rollout's tokens, rewards and weights."""
-    beta, env = 0.3, make_env(reward=lambda p, r: [len(text) / 10 for text in r])
-    agent = make_agent(env, algorithm, kl_coef=beta, learning_rate=1e-3).learn(100)
+    # TRL gives GPT-2 no position ids, so its log-probabilities are right only with no padding.
+    prompts = [prompt for prompt in tiny.PROMPTS if len(prompt.split()) == 3]
+    beta, env = 0.3, make_env(prompts=prompts, reward=lambda p, r: [len(t) % 7 / 3 for t in r])
+    agent = make_agent(env, algorithm, kl_coef=beta, learning_rate=1e-3).learn(60)
     sampler = agent.policy.plain_model()
     agent.collect(agent._init_callback(None))
     rollout, mask = agent.rollout, agent.rollout.mask
