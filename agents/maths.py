@@ -26,11 +26,15 @@ def mean(values: Tensor) -> Tensor:
     return total / count
 
 
+def spread(values: Tensor) -> Tensor:
+    """The deviation, with a floor above the rounding errors of equal values."""
+    center = mean(values)
+    return mean((values - center) ** 2).sqrt().clamp(min=1e-4 * center.abs() + 1e-4)
+
+
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and deviation 1 over real tokens. Equal values give 0, not their rounding errors."""
-    center = mean(values[mask])
-    deviation = mean((values[mask] - center) ** 2).sqrt()
-    return (values - center) / deviation.clamp(min=1e-4 * center.abs() + 1e-4) * mask
+    """Mean 0 and deviation 1 over real tokens. Equal values give 0."""
+    return (values - mean(values[mask])) / spread(values[mask]) * mask
 
 
 def less_step_means(values: Tensor, mask: Tensor, max_length: int) -> Tensor:

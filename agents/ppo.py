@@ -5,7 +5,7 @@ from stable_baselines3.common.utils import explained_variance
 from torch import Tensor
 
 from collab_rlhf import processes
-from collab_rlhf.agents import maths
+from collab_rlhf.agents import dense_kl, maths
 from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.replay import lanes_of
 from collab_rlhf.agents.rollout import Piece, Rollout
@@ -19,10 +19,18 @@ class TextPPO(TextAgent):
     task_table = "ppo"
     judge_prefixes: int
     novelty: float
+    dense_kl: bool
+
+    @property
+    def _kl_is_dense(self) -> bool:
+        return self.dense_kl and self.rollout.reference_draws.shape[-1] > 1
 
     def targets(self, rollout: Rollout) -> dict[str, Tensor]:
         mask, expected = rollout.mask, self.expected_rewards(rollout)
-        rewards = rollout.rewards - self.kl_coef * rollout.log_ratios
+        kl = rollout.log_ratios
+        if self._kl_is_dense:  # the loss has a position's own KL, so a token answers for the next
+            kl = torch.nn.functional.pad(dense_kl.at_sampling(rollout)[:, 1:], (0, 1))
+        rewards = rollout.rewards - self.kl_coef * kl
         if self.novelty:
             rewards -= self.novelty * maths.bigram_log_counts(rollout.written.responses)
         values = expected + self.policy.values_of(rollout.written.hidden)[..., 0]
@@ -35,6 +43,7 @@ class TextPPO(TextAgent):
             "advantages": maths.whiten(advantages, mask),
             "returns": returns,
             "expected": expected,
+            "kl_price": mask * self.kl_coef / maths.spread(advantages[mask]),
         }
 
     def expected_rewards(self, rollout: Rollout) -> Tensor:
@@ -63,4 +72,9 @@ class TextPPO(TextAgent):
         targets = self.rollout.targets
         values = piece.of(targets["expected"]) + self.policy.values_of(hidden)[..., 0]
         value_loss = (values - piece.of(targets["returns"])) ** 2
-        return {"value_loss": value_loss, "loss": self.vf_coef * value_loss}
+        loss = self.vf_coef * value_loss
+        if self._kl_is_dense:
+            view, sampling = self.policy.views.trained, self.policy.sampling
+            kl = dense_kl.now(self.rollout, piece, view, hidden, sampling)
+            loss = loss + piece.of(targets["kl_price"]) * kl
+        return {"value_loss": value_loss, "loss": loss}

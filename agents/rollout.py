@@ -58,14 +58,26 @@ def pieces(
 def reference_log_probs(
     reference: Backbone, written: Generation, sampling: Sampling, size: int | None = None
 ) -> Tensor:
-    """Over the whole vocabulary; under top-k, over the tokens that the policy could choose."""
-    support = written.support if sampling.top_k is not None else None
-    log_probs = torch.zeros_like(written.log_probs)
+    """[responses, length, draws], where the first draw is the token that was written.
+
+    They are over the whole vocabulary; under top-k, over the tokens that the policy could choose.
+    """
+    drawn = written.support.ids if written.support and sampling.top_k is None else None
+    log_probs = written.log_probs.new_zeros(
+        (*written.log_probs.shape, 1) if drawn is None else drawn.shape
+    )
     for piece in pieces(written, size=size):
         hidden = piece.hidden(reference)
-        log_probs[piece.rows, : piece.length] = piece.log_probs(
-            reference, hidden, sampling, support
-        )
+        if drawn is None:
+            own = piece.log_probs(reference, hidden, sampling, written.support)
+            log_probs[piece.rows, : piece.length, 0] = own
+            continue
+        rows, steps = real_positions(piece.responses)
+        ids, found = piece.of(drawn)[rows, steps], []
+        for whole in reference.head.distributions(hidden[rows, steps], steps, sampling):
+            found.append(whole.gather(1, ids[: len(whole)]))
+            ids = ids[len(whole) :]
+        log_probs[piece.rows[rows], steps] = torch.cat(found)
     return log_probs
 
 
@@ -85,7 +97,7 @@ class Rollout:
 
     written: Generation
     rewards: Tensor  # the environment's, with no KL
-    reference_log_probs: Tensor
+    reference_draws: Tensor  # its log-probabilities, with a last axis of draws
     openings: list[Opening]
     endings: list[dict[str, Any]]  # each episode's last info
     targets: dict[str, Tensor] = field(default_factory=dict)  # advantages, and a critic's returns
@@ -93,6 +105,10 @@ class Rollout:
     @property
     def mask(self) -> Tensor:
         return self.written.responses != PAD
+
+    @property
+    def reference_log_probs(self) -> Tensor:
+        return self.reference_draws[..., 0]
 
     @property
     def log_ratios(self) -> Tensor:

@@ -89,6 +89,8 @@ class PPOSettings(AgentSettings):
     judge_prefixes: NonNegativeInt = 0
     # The price of a bigram that a rollout repeats, which keeps responses unlike one another.
     novelty: NonNegative = 0.0
+    # Take the KL penalty over all the `softmax_samples`, which steadies its gradient.
+    dense_kl: bool = False
 
 
 @dataclass(eq=False)

@@ -139,8 +139,7 @@ class Head:
     ) -> tuple[Tensor, Tensor | None]:
         """The same, multiplying only the rows of the head that the support names."""
         used, columns = torch.cat([chosen, support.ids], 1).unique(return_inverse=True)
-        weight = self.weight.index_select(0, used)
-        bias = None if self.linear.bias is None else self.linear.bias[used]
+        weight, bias = self._rows_named(used)
         raw = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias)
         logits = self._shaped(raw.gather(1, columns), sampling.temperature)
         weighted = logits[:, 1:] + support.offsets
@@ -151,6 +150,23 @@ class Head:
         probs.scatter_add_(1, columns[:, 1:], weighted.softmax(-1))
         slope = self._chain(_less_one_hot(probs, columns[:, :1]), raw, sampling.temperature)
         return values, slope.to(weight.dtype) @ weight
+
+    def _rows_named(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        bias = self.linear.bias
+        return self.weight.index_select(0, tokens), None if bias is None else bias[tokens]
+
+    def support_log_probs(self, hidden: Tensor, sampling: Sampling, support: Support) -> Tensor:
+        """[positions, support]: the log-probability of each of its tokens, differentiable."""
+
+        def among(states: Tensor, part: slice) -> Tensor:
+            used, columns = support.ids[part].unique(return_inverse=True)
+            weight, bias = self._rows_named(used)
+            raw = torch.nn.functional.linear(states.to(weight.dtype), weight, bias)
+            logits = self._shaped(raw.gather(1, columns), sampling.temperature)
+            return logits - (logits + support.offsets[part]).logsumexp(1, keepdim=True)
+
+        parts = self._chunks(len(hidden))
+        return torch.cat([checkpoint(among, hidden[p], p, use_reentrant=False) for p in parts])
 
     def distributions(self, hidden: Tensor, steps: Tensor, sampling: Sampling) -> Iterator[Tensor]:
         """Log-probabilities over the whole vocabulary, a few positions at a time."""
@@ -182,6 +198,11 @@ class TrainedHead(Head):
 
     def _raw(self, hidden: Tensor) -> Tensor:
         return self._layer()(hidden)
+
+    def _rows_named(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self.weights()
+        rows = _ready(weight[tokens], self.softcap, self.compute)
+        return rows, None if bias is None else bias[tokens].to(rows.dtype)
 
     def log_probs(
         self,

@@ -24,10 +24,11 @@ def _from_1(record: dict[str, Any]) -> dict[str, Any]:
     """Version 1 named `reviews`, its one built-in task, and kept no copy of its rewards."""
     settings, agent = record["settings"], record["agent"]
     built_in = settings["task"] == "reviews" or not (settings["task"] or settings["prompts"])
+    plain_critic = {"judge_prefixes": 0, "novelty": 0.0, "dense_kl": False}
     return record | {
         "version": 2,
         "rewards": _REWARDS_OF_1 if built_in else None,
-        "agent": agent | ({"judge_prefixes": 0, "novelty": 0.0} if "vf_coef" in agent else {}),
+        "agent": agent | (plain_critic if "vf_coef" in agent else {}),
     }
 
 

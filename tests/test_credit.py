@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collab_rlhf import InputError
-from collab_rlhf.agents import maths
+from collab_rlhf.agents import dense_kl, maths
+from collab_rlhf.agents.rollout import pieces
 from collab_rlhf.envs.prompts import Prompt
 from collab_rlhf.rewards import Classifier, Committee, Constraint, Fluency, Repetition, Sample
 
@@ -97,6 +98,36 @@ def test_step_means_and_repeated_bigrams_by_hand():
     assert centred.tolist() == [[-2, -1, 5], [-1, 1, 0], [3, 0, 0]]
     counts = maths.bigram_log_counts(responses).exp()
     np.testing.assert_allclose(counts, [[1, 2, 1], [1, 2, 1], [1, 1, 1]])
+
+
+@pytest.mark.parametrize("blocks", [2, "everything"])
+def test_the_dense_kl_and_its_gradient_are_the_whole_vocabularys(make_agent, blocks):
+    options = {"train_blocks": blocks, "temperature": 0.8}
+    agent = make_agent(softmax_samples=2048, dense_kl=True, policy_kwargs=options).learn(100)
+    agent.collect(agent._init_callback(None))
+    rollout, views, sampling = agent.rollout, agent.policy.views, agent.policy.sampling
+    piece = next(pieces(rollout.written))
+    hidden, real = piece.hidden(views.trained), (piece.responses >= 0).nonzero(as_tuple=True)
+    ours, theirs = (
+        view.head.logits(states[real], real[1], sampling).log_softmax(-1)
+        for view, states in zip(views, (hidden, piece.hidden(views.reference)), strict=True)
+    )
+    exact = (ours.exp() * (ours - theirs)).sum(-1)
+    dense = dense_kl.now(rollout, piece, views.trained, hidden, sampling)[real]
+    assert exact.mean() > 0.1
+    torch.testing.assert_close(dense, exact, atol=0.02, rtol=0)
+    sampled = piece.of(dense_kl.at_sampling(rollout))[real]
+    torch.testing.assert_close(sampled, dense, atol=1e-4, rtol=0)
+    slopes = (torch.autograd.grad(kl.sum(), hidden, retain_graph=True)[0] for kl in (dense, exact))
+    torch.testing.assert_close(*slopes, atol=0.02, rtol=0)
+
+
+def test_a_dense_penalty_holds_the_policy_back(make_agent):
+    def kl(kl_coef):
+        agent = make_agent(softmax_samples=16, dense_kl=True, kl_coef=kl_coef).learn(600)
+        return dense_kl.at_sampling(agent.rollout).sum(1).mean()
+
+    assert kl(2.0) < kl(0.0) / 3
 
 
 def test_novelty_keeps_responses_apart(make_agent, make_env):

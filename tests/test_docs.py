@@ -34,7 +34,9 @@ def run_blocks(page, smaller):
 
 def run_commands(code):
     """Ours run in this process, which has the tiny defaults. The rest go to a shell."""
-    parts = re.split(r"^(?:collab-rlhf|\./run) (.*)\n", code.replace("\\\n", ""), flags=re.MULTILINE)
+    parts = re.split(
+        r"^(?:collab-rlhf|\./run) (.*)\n", code.replace("\\\n", ""), flags=re.MULTILINE
+    )
     for shell, ours in zip(parts[::2], [*parts[1::2], ""], strict=True):
         subprocess.run(["bash", "-euc", shell], check=True)
         if (arguments := shlex.split(ours, comments=True)) not in ([], ["test"]):  # that is this
@@ -69,7 +71,8 @@ def test_the_tutorial(tmp_path, classifier, monkeypatch):
 def test_every_link_between_pages_leads_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
-            assert (target := page.parent / name if name else page).exists(), (page, name)
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
             if anchor:
                 headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

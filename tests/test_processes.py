@@ -37,7 +37,8 @@ def joined(halves, group_size):
 
 
 def test_two_processes_train_as_one(model, task, monkeypatch):
-    launch = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {free_port()}"
+    launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2"
+    launch += f" --main_process_port {free_port()}"
     command = [sys.executable, *launch.split(), two_processes.__file__, model, task]
     alone = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
