@@ -53,6 +53,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     task_table: ClassVar[str] = ""  # a task's defaults for this agent alone: [agent.<this>]
     policy: LMPolicy
     rollout: Rollout
+    learning_rate: Any  # SB3's type, or None until the policy gives its own
     saves_when_stopped = True  # by a failing judge
     __repr__ = object.__repr__
 

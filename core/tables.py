@@ -65,12 +65,13 @@ def read_table(
     A header is known from a title above it by holding one of the `expected` names. An entry that
     is not a mapping, such as a line of plain text, becomes the column `prompt`.
     """
+    entries: Iterable[Any]
     if isinstance(source, str | os.PathLike):
         name, entries = str(source), _read_named(source, expected, encoding)
     elif isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(f"Expected a file, a list or one Dataset, not a {type(source).__name__}.")
-    elif hasattr(source, "iterrows"):  # iterating over a data frame gives its columns' names
-        name, entries = "The data frame", json.loads(source.to_json(orient="records"))  # type: ignore[attr-defined]
+    elif hasattr(source, "iterrows") and hasattr(source, "to_json"):  # it iterates over columns
+        name, entries = "The data frame", json.loads(source.to_json(orient="records"))
     else:
         name, entries = "The list", getattr(source, "to_list", lambda: source)()
     rows = [entry if isinstance(entry, dict) else {"prompt": entry} for entry in entries]

@@ -107,7 +107,7 @@ class Lead(NamedTuple):
 
 def _gaps(ours: dict[int, float], theirs: dict[int, float]) -> dict[int, float]:
     """At the steps of the sparser curve, so that being evaluated more often is no advantage."""
-    steps = list(min(ours, theirs, key=len))
+    steps = min(list(ours), list(theirs), key=len)
     a, b = (np.interp(steps, list(side), list(side.values())) for side in (ours, theirs))
     return dict(zip(steps, a - b, strict=True))
 

@@ -13,7 +13,7 @@ from collab_rlhf.rewards.supervision import verdicts_of
 
 def mean_scores(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float]:
     """By judge, over the responses that it scored."""
-    scores = defaultdict(list)
+    scores: dict[str, list[float]] = defaultdict(list)
     for row in rows:
         for name, score in row.items():
             scores[name] += [] if score is None else [score]

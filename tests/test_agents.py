@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -269,3 +270,21 @@ def test_mistakes_are_refused_before_training(make_agent, make_env, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             make_agent(**settings)
+
+
+def test_a_task_has_defaults_for_one_agent_and_for_one_reward(task):
+    tuned = "ppo = {gae_lambda = 0.5, novelty = 0.1}, grpo = {kl_coef = 0.2}, n_episodes"
+    text = Path(task).read_text().replace("n_episodes", tuned)
+    text += "rewards.single.agent = {batch_size = 4, ppo = {gae_lambda = 0.7}}\n"
+    Path(task).write_text(text + "rewards.single.policy = {train_blocks = 1}\n")
+    usual, single = (
+        gym.make("CollabRLHF-v0", task=task, reward=r) for r in ("committee", "single")
+    )
+
+    def settings(agent):
+        return agent.batch_size, agent.gae_lambda, agent.novelty, agent.policy.settings.train_blocks
+
+    assert settings(TextPPO("LMPolicy", usual)) == (8, 0.5, 0.1, None)
+    assert settings(TextPPO("LMPolicy", single)) == (4, 0.7, 0, 1)
+    assert settings(TextPPO("LMPolicy", single, gae_lambda=0.9))[1] == 0.9
+    assert [agent("LMPolicy", usual).kl_coef for agent in (GRPO, RLOO)] == [0.2, 0.03]
