@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import transformers
+from huggingface_hub.utils import httpx
 from safetensors import SafetensorError
 
 from collab_rlhf.devices import Compute, Precision
@@ -59,6 +60,10 @@ def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
     trusted = not _trusted.isdisjoint((canonical(name), EVERY_MODEL))
     try:
         return loader.from_pretrained(name, trust_remote_code=trusted, **options)
+    except httpx.TransportError:  # Transformers turns to its cache on only some of these
+        if "local_files_only" in options:
+            raise
+        return _from_pretrained(loader, name, local_files_only=True, **options)
     except (OSError, ValueError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise InputError(

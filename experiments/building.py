@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,14 @@ from collab_rlhf.agents.settings import PolicySettings
 from collab_rlhf.agents.stock import KL_COEF
 from collab_rlhf.devices import resolve_device
 from collab_rlhf.envs import make_env
-from collab_rlhf.envs.tasks import DATA, DEFAULT_TASK, REWARD_NAMES, built_in_tasks, load_task
+from collab_rlhf.envs.tasks import (
+    DATA,
+    DEFAULT_TASK,
+    REWARD_NAMES,
+    built_in_tasks,
+    choose_task,
+    load_task,
+)
 from collab_rlhf.errors import InputError, unknown
 from collab_rlhf.experiments.options import Job, RunSettings
 from collab_rlhf.experiments.runs import Run
@@ -125,7 +133,11 @@ def make_agent(
     algorithm, (options, policy) = agent_class(settings.agent), tuning(settings)
     if run:
         options, policy = run.record["agent"] | options, run.record["policy"]
-    arguments = env_arguments(settings, run) | ({"reward": reward} if reward else {})
+    arguments = env_arguments(settings, run)
+    if reward:
+        parent = re.split("[-+]", settings.reward)[0]
+        own = choose_task(arguments["task"], bool(settings.prompts)).tuned_for(parent)
+        arguments |= {"reward": reward, "task": own}
     common: dict[str, Any] = {"seed": settings.seed, "device": resolve_device(settings.device)}
     fast = issubclass(algorithm, TextAgent)
     env = make_vec_env(ENV_ID, 1 if fast else STOCK_ENVS, env_kwargs=arguments)

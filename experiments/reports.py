@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,8 @@ SUMMARY += ["Area", "Reward's time"]
 LEADS = ["Committee", "Against", "Seeds", "Lead at the end", "Lead in area"]
 POINTS = ["step", "score", "kl", "distinct_2", "episodes"]
 SAMPLE_ROWS = 4
+
+Table = tuple[list[str], list[list[str]]]  # a header, and rows
 
 
 def _summary(arm: Arm) -> list[str]:
@@ -41,7 +43,14 @@ def _summary(arm: Arm) -> list[str]:
     ]
 
 
-def _samples(arms: Sequence[Arm]) -> list[tuple[list[str], list[list[str]]]]:
+def _halves(header: list[str], rows: list[list[str]]) -> Iterator[Table]:
+    """Whole, the summary is too wide for a terminal. Each half keeps the first column."""
+    middle = len(header) // 2
+    for part in (slice(1, middle), slice(middle, None)):
+        yield [header[0], *header[part]], [[row[0], *row[part]] for row in rows]
+
+
+def _samples(arms: Sequence[Arm]) -> list[Table]:
     """A table for each job, of its first evaluation prompts: a fixed random draw."""
     tables = []
     for job in dict.fromkeys(tuple(arm.job[:-1]) for arm in arms):  # whatever the agent
@@ -83,8 +92,10 @@ def report(runs: Sequence[Run], folder: Path) -> None:
     ]:
         tables.append((LEADS, rows))
     samples = _samples(arms)
-    for header, rows in samples + tables:
-        print_table(header, rows, lines=header not in (SUMMARY, LEADS))
+    for header, rows in samples:
+        print_table(header, rows, lines=True)
+    for header, rows in [*_halves(*tables[0]), *tables[1:]]:
+        print_table(header, rows)
 
     folder.mkdir(parents=True, exist_ok=True)
     written = [folder / "report.md", folder / "evaluations.csv"]

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import bootstrap
 
+from collab_rlhf.envs.tasks import DEFAULT_TASK
+from collab_rlhf.experiments.options import RunSettings
 from collab_rlhf.experiments.runs import Run
 
 REWARD_LABELS = {"single": "RLHF", "committee": "Collaborative"}
@@ -43,6 +45,12 @@ def area(scores: dict[int, float]) -> float:
     return float(np.trapezoid(list(scores.values()), list(scores)) / (max(scores) or 1))
 
 
+def _settings(run: Run) -> RunSettings:
+    """With the default task named, so that naming it makes no other arm."""
+    settings = run.settings
+    return settings if settings.task or settings.prompts else replace(settings, task=DEFAULT_TASK)
+
+
 @dataclass
 class Arm:
     name: str
@@ -57,7 +65,7 @@ class Arm:
 
     @property
     def job(self) -> list[Any]:
-        return [getattr(self.runs[0].settings, name) for name in SAME_JOB]
+        return [getattr(_settings(self.runs[0]), name) for name in SAME_JOB]
 
     @property
     def collaborative(self) -> bool:
@@ -80,13 +88,15 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
     """Runs that differ only in their seed are one arm. Others are never averaged together."""
 
     def order(run: Run) -> tuple:
-        settings = run.settings
+        settings = _settings(run)
         return -settings.steps, str(settings.task), settings.agent, settings.reward != "single"
 
     grouped: dict[str, list[Run]] = defaultdict(list)
     for run in sorted(runs, key=order):
-        settings = {k: v for k, v in run.record["settings"].items() if k not in NO_MATTER}
-        resolved = [run.record[key] for key in ("agent", "policy", "rewards")]
+        settings = {k: v for k, v in vars(_settings(run)).items() if k not in NO_MATTER}
+        rewards = run.record["rewards"] or {}
+        resolved = [run.record["agent"], run.record["policy"]]
+        resolved.append(rewards.get(run.settings.reward, rewards))
         grouped[repr([settings, resolved])].append(run)
     arms = [Arm(_name(own[0]), own) for own in grouped.values()]
     for depth in (slice(-2, -1), slice(-2, None)):  # namesakes are told apart by their folders

@@ -24,7 +24,8 @@ FINAL_EPISODES = 512  # at most; a final figure needs 256
 def train(settings: RunSettings, out: Path | None = None, reward: Judge | None = None) -> Run:
     """A new run, in `out` or in a new folder under `tensorboard_logs`.
 
-    With `reward`, the one in `settings` is only its name.
+    With `reward`, the one in `settings` is only its name. A variant of a task's reward, named as
+    `single-refitted` is, trains with the settings that the task has for that reward.
     """
     building.check(settings)
     settings = building.with_absolute_paths(settings)

@@ -1,12 +1,17 @@
 """Kills, signals, a full disk, too little memory, and a stranger's files."""
 
+import http.server
 import json
 import multiprocessing
 import os
 import random
+import re
 import resource
+import shutil
 import signal
+import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -179,3 +184,32 @@ def test_a_models_own_code_runs_only_when_asked(cli, make_env, task, tmp_path, m
     assert not marker.exists()
     cli("train --steps 1 --out run --trust-remote-code --task", task, "--model", folder)
     assert marker.exists() and "trust" not in Path("run/run.json").read_text()
+
+
+class HubThatIsDown(http.server.BaseHTTPRequestHandler):
+    def handle(self):
+        """Drops the connection, as a lost network does."""
+
+
+def test_a_cached_model_needs_no_hub_and_another_names_the_download(model, task, tmp_path):
+    cached, commit = tmp_path / "hub/models--someone--cached", "0" * 40
+    shutil.copytree(model, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    script = f"""
+import time
+from collab_rlhf.experiments.cli import main
+time.sleep = lambda seconds: None  # between the hub client's retries
+for name in ("cached", "absent"):
+    print(main(f"train --task {task} --steps 1 --eval-every 0 --model someone/{{name}}".split()))
+"""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), HubThatIsDown) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0"}
+        own |= {"HF_HUB_CACHE": str(cached.parent), "PYTHONPATH": str(Path(tiny.__file__).parent)}
+        done = subprocess.run(
+            [sys.executable, "-c", script], env=os.environ | own, capture_output=True, text=True
+        )
+        hub.shutdown()
+    assert re.findall(r"^\d$", done.stdout, re.MULTILINE) == ["0", "1"], done.stderr
+    assert "could not be downloaded" in done.stderr and "Traceback" not in done.stderr

@@ -9,7 +9,8 @@ import tiny
 from collab_rlhf.envs import load_task
 from collab_rlhf.envs.scores import performance
 from collab_rlhf.experiments import summaries
-from collab_rlhf.experiments.runs import Run
+from collab_rlhf.experiments.options import RunSettings
+from collab_rlhf.experiments.runs import Run, find_runs
 from collab_rlhf.experiments.studies import committee, labels
 
 
@@ -23,6 +24,8 @@ def judged_task(task, classifier):
 
 
 def test_the_study_runs_resumes_and_reports(cli, judged_task):
+    with Path(judged_task).open("a") as file:
+        file.write("rewards.single.agent = {kl_coef = 0.5}\n")
     line = f"study out --parts main ablation labels --steps 64 --task {judged_task} --seeds"
     cli(line, 1)
     first = Path("out/main/ppo-single-seed0/checkpoint.safetensors").stat().st_mtime_ns
@@ -41,6 +44,12 @@ def test_the_study_runs_resumes_and_reports(cli, judged_task):
     assert float(row[3].split()[0]) == pytest.approx(lead, abs=1e-3)
     assert Path("out/score_by_kl.png").exists()
     assert Run.open("out/main/ppo-single-seed0").seconds["reward"] > 0
+    tuned = {
+        run.settings.reward
+        for run in find_runs(Path("out"))
+        if run.record["agent"]["kl_coef"] == 0.5
+    }
+    assert tuned == {"single", "single+repetition", "single-fitted-once", "single-refitted"}
     assert "name a new folder" in cli(line.replace("64", "128"), 1, status=1)
 
 
@@ -63,6 +72,19 @@ def test_every_arm_spends_one_budget_and_learns_from_it(
     copy = maker(load_task(judged_task), 1280)
     copy.load_state(json.loads(json.dumps(scorer.state())))
     assert copy(["the film"], [" good"]) == pytest.approx(scorer(["the film"], [" good"]), abs=1e-3)
+
+
+def test_naming_the_default_task_or_retuning_another_reward_makes_no_new_arm(tmp_path):
+    def run(seed, task, single, committee):
+        resolved = {
+            "agent": {},
+            "policy": {},
+            "rewards": {"single": single, "committee": committee},
+        }
+        return Run.create(tmp_path / str(seed), RunSettings(task=task, seed=seed), resolved)
+
+    runs = [run(0, None, "a", "a"), run(1, "reviews", "b", "a"), run(2, None, "a", "b")]
+    assert [arm.runs for arm in summaries.arms_of(runs)] == [runs[:2], runs[2:]]
 
 
 def test_area_and_intervals_by_hand():
