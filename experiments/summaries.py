@@ -91,14 +91,16 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
         settings = _settings(run)
         return -settings.steps, str(settings.task), settings.agent, settings.reward != "single"
 
-    grouped: dict[str, list[Run]] = defaultdict(list)
+    grouped: dict[str, dict[int, Run]] = defaultdict(dict)
     for run in sorted(runs, key=order):
         settings = {k: v for k, v in vars(_settings(run)).items() if k not in NO_MATTER}
         rewards = run.record["rewards"] or {}
         resolved = [run.record["agent"], run.record["policy"]]
         resolved.append(rewards.get(run.settings.reward, rewards))
-        grouped[repr([settings, resolved])].append(run)
-    arms = [Arm(_name(own[0]), own) for own in grouped.values()]
+        # A seed that was run again is no new evidence.
+        grouped[repr([settings, resolved])].setdefault(run.settings.seed, run)
+    by_arm = (list(own.values()) for own in grouped.values())
+    arms = [Arm(_name(own[0]), own) for own in by_arm]
     for depth in (slice(-2, -1), slice(-2, None)):  # namesakes are told apart by their folders
         names = [arm.name for arm in arms]
         for arm in arms:
