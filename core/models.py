@@ -60,11 +60,10 @@ def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
     trusted = not _trusted.isdisjoint((canonical(name), EVERY_MODEL))
     try:
         return loader.from_pretrained(name, trust_remote_code=trusted, **options)
-    except httpx.TransportError:  # Transformers turns to its cache on only some of these
-        if "local_files_only" in options:
-            raise
-        return _from_pretrained(loader, name, local_files_only=True, **options)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, httpx.TransportError) as error:
+        if isinstance(error, httpx.TransportError) and "local_files_only" not in options:
+            # Transformers turns to its cache on a refused connection, but not on a silent one.
+            return _from_pretrained(loader, name, local_files_only=True, **options)
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"The model {name!r} comes with code of its own. Read it, then pass "

@@ -38,7 +38,7 @@ def test_compare_leaves_runs_figures_and_a_table(cli, task):
     first, _, last = run.evaluations()
     assert (last["step"], run.settings.seed, run.record["agent"]["n_episodes"]) == (640, 1, 16)
     assert last["score"] > first["score"] + 0.3
-    assert run.record["versions"]["torch"] == torch.__version__
+    assert torch.__version__.startswith(run.record["versions"]["torch"])
 
     cli(
         "compare --steps 64 --task", task

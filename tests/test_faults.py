@@ -196,6 +196,8 @@ def test_a_cached_model_needs_no_hub_and_another_names_the_download(model, task,
     shutil.copytree(model, cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
+    (cached / ".no_exist" / commit).mkdir(parents=True)  # as a download notes what a model lacks
+    (cached / ".no_exist" / commit / "adapter_config.json").touch()
     script = f"""
 import time
 from collab_rlhf.experiments.cli import main
