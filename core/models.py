@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import transformers
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import httpx
 from safetensors import SafetensorError
 
@@ -56,14 +57,23 @@ def trust(name: ModelName = EVERY_MODEL) -> None:
     _trusted.add(canonical(name))
 
 
+@once_per_model
+def _source(name: str) -> str:
+    """Its cached folder if the hub is out of reach, where Transformers would retry for minutes."""
+    cached = not Path(name).is_dir() and try_to_load_from_cache(name, "config.json")
+    if isinstance(cached, str):
+        try:
+            get_hf_file_metadata(hf_hub_url(name, "config.json"))
+        except (httpx.TransportError, OSError):
+            return str(Path(cached).parent)
+    return name
+
+
 def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
     trusted = not _trusted.isdisjoint((canonical(name), EVERY_MODEL))
     try:
-        return loader.from_pretrained(name, trust_remote_code=trusted, **options)
+        return loader.from_pretrained(_source(name), trust_remote_code=trusted, **options)
     except (OSError, ValueError, SafetensorError, httpx.TransportError) as error:
-        if isinstance(error, httpx.TransportError) and "local_files_only" not in options:
-            # Transformers turns to its cache on a refused connection, but not on a silent one.
-            return _from_pretrained(loader, name, local_files_only=True, **options)
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"The model {name!r} comes with code of its own. Read it, then pass "
@@ -127,7 +137,7 @@ def end_tokens(name: str) -> tuple[int, ...]:
     """Every token that ends a response. A chat model often has two."""
     found = [load_tokenizer(name).eos_token_id, getattr(load_config(name), "eos_token_id", None)]
     with contextlib.suppress(OSError, ValueError):  # the file is optional
-        found.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
+        found.append(transformers.GenerationConfig.from_pretrained(_source(name)).eos_token_id)
     ids = {i for entry in found for i in (entry if isinstance(entry, list) else [entry])}
     return tuple(sorted(i for i in ids if i is not None and i < len(load_tokenizer(name))))
 

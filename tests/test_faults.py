@@ -196,8 +196,6 @@ def test_a_cached_model_needs_no_hub_and_another_names_the_download(model, task,
     shutil.copytree(model, cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
-    (cached / ".no_exist" / commit).mkdir(parents=True)  # as a download notes what a model lacks
-    (cached / ".no_exist" / commit / "adapter_config.json").touch()
     script = f"""
 import time
 from collab_rlhf.experiments.cli import main
@@ -214,4 +212,5 @@ for name in ("cached", "absent"):
         )
         hub.shutdown()
     assert re.findall(r"^\d$", done.stdout, re.MULTILINE) == ["0", "1"], done.stderr
+    assert "someone/cached" not in done.stderr  # as a retry would name it
     assert "could not be downloaded" in done.stderr and "Traceback" not in done.stderr
