@@ -68,7 +68,7 @@ PARTS = {
             "committee-refitted": labelled("committee", "disagreement"),
         },
     ),
-    "carry-over": Part(10_000, 10_000, BOTH, tasks=["instructions", "summaries"]),
+    "carry-over": Part(5_000, 5_000, BOTH, tasks=["instructions", "summaries"]),
 }
 
 
