@@ -55,13 +55,13 @@ BOTH: dict[str, Maker | None] = {"single": None, "committee": None}
 PARTS = {
     "main": Part(70_000, 10_000, BOTH, seeds=5),
     "ablation": Part(
-        20_000,
-        20_000,
+        10_000,
+        10_000,
         {"mean": plain_mean, "single+repetition": single_and_repetition, "committee": None},
     ),
     "labels": Part(
-        20_000,
-        20_000,
+        10_000,
+        10_000,
         {
             "single-fitted-once": labelled("single", "once"),
             "single-refitted": labelled("single", "random"),
