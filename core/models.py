@@ -170,6 +170,7 @@ def load_plain(name: str, model_class: Any, *, new_head: bool = False, **options
 
         adapted = peft.PeftModel.from_pretrained(load_plain(base, model_class, **options), name)
         return adapted.merge_and_unload()
+    options["use_kernels"] = False  # or on a GPU, Transformers fetches and runs code from the hub
     with _no_loading_bars():
         model, report = _from_pretrained(
             model_class, name, dtype=torch.float32, output_loading_info=True, **options

@@ -186,6 +186,10 @@ def test_a_models_own_code_runs_only_when_asked(cli, make_env, task, tmp_path, m
     assert marker.exists() and "trust" not in Path("run/run.json").read_text()
 
 
+def test_no_model_fetches_kernels_from_the_hub(model):
+    assert not models.load_language_model(model).train().use_kernels
+
+
 class HubThatIsDown(http.server.BaseHTTPRequestHandler):
     def handle(self):
         """Drops the connection, as a lost network does."""
