@@ -2,10 +2,9 @@
 
 import dataclasses
 import inspect
-import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import stable_baselines3 as sb3
 from stable_baselines3.common.env_util import make_vec_env
@@ -53,6 +52,13 @@ TUNING_FLAGS = (
     "precision",
 )
 STOCK_ENVS = 16  # a stock agent's only way to a batch
+
+
+class Variant(NamedTuple):
+    """A reward built in code, which trains with the settings of the task's reward `parent`."""
+
+    reward: Judge
+    parent: str
 
 
 def agent_class(name: str) -> type[OnPolicyAlgorithm]:
@@ -127,17 +133,16 @@ def env_arguments(settings: RunSettings, run: Run | None = None) -> dict[str, An
 
 
 def make_agent(
-    settings: RunSettings, run: Run | None = None, reward: Judge | None = None
+    settings: RunSettings, run: Run | None = None, variant: Variant | None = None
 ) -> OnPolicyAlgorithm:
     """A `run` keeps the settings that it began with, whatever the defaults have become."""
     algorithm, (options, policy) = agent_class(settings.agent), tuning(settings)
     if run:
         options, policy = run.record["agent"] | options, run.record["policy"]
     arguments = env_arguments(settings, run)
-    if reward:
-        parent = re.split("[-+]", settings.reward)[0]
-        own = choose_task(arguments["task"], bool(settings.prompts)).tuned_for(parent)
-        arguments |= {"reward": reward, "task": own}
+    if variant:
+        own = choose_task(arguments["task"], bool(settings.prompts)).tuned_for(variant.parent)
+        arguments |= {"reward": variant.reward, "task": own}
     common: dict[str, Any] = {"seed": settings.seed, "device": resolve_device(settings.device)}
     fast = issubclass(algorithm, TextAgent)
     env = make_vec_env(ENV_ID, 1 if fast else STOCK_ENVS, env_kwargs=arguments)

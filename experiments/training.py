@@ -12,25 +12,24 @@ from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.checkpoint import load_checkpoint
 from collab_rlhf.errors import InputError, JudgeError
 from collab_rlhf.experiments import building
+from collab_rlhf.experiments.building import Variant
 from collab_rlhf.experiments.options import RunSettings
 from collab_rlhf.experiments.recording import Events, Recorder, progress_bar
 from collab_rlhf.experiments.runs import LOGS, Run, new_folder
 from collab_rlhf.experiments.terminal import status
-from collab_rlhf.rewards import Judge
 
 FINAL_EPISODES = 512  # at most; a final figure needs 256
 
 
-def train(settings: RunSettings, out: Path | None = None, reward: Judge | None = None) -> Run:
+def train(settings: RunSettings, out: Path | None = None, variant: Variant | None = None) -> Run:
     """A new run, in `out` or in a new folder under `tensorboard_logs`.
 
-    With `reward`, the one in `settings` is only its name. A variant of a task's reward, named as
-    `single-refitted` is, trains with the settings that the task has for that reward.
+    With a `variant`, the reward in `settings` is only its name.
     """
     building.check(settings)
     settings = building.with_absolute_paths(settings)
     gc.collect()  # an earlier run's agent is in a cycle with its callbacks
-    agent = building.make_agent(settings, reward=reward)
+    agent = building.make_agent(settings, variant=variant)
     folder = out or new_folder(LOGS, run_name(settings))
     run = Run.create(folder, settings, building.resolved(agent))
     with run.held():
@@ -38,7 +37,7 @@ def train(settings: RunSettings, out: Path | None = None, reward: Judge | None =
 
 
 def resume(
-    folder: Path, steps: int | None = None, reward: Judge | None = None, **changes: object
+    folder: Path, steps: int | None = None, variant: Variant | None = None, **changes: object
 ) -> Run:
     """Go on to the run's own number of steps, or to `steps`.
 
@@ -49,7 +48,7 @@ def resume(
     building.check(run.settings)
     with run.held():
         gc.collect()
-        agent = building.make_agent(run.settings, run, reward)
+        agent = building.make_agent(run.settings, run, variant)
         if run.checkpoint.exists():
             load_checkpoint(agent, run.checkpoint)
         if steps is not None:

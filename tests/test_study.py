@@ -59,8 +59,11 @@ def test_every_arm_spends_one_budget_and_learns_from_it(
 ):
     bought = []
     monkeypatch.setattr(labels, "performance", lambda f, s: bought.extend(s) or performance(f, s))
-    maker = committee.PARTS["labels"].rewards[reward]
-    env = make_env(task=judged_task, reward=maker(load_task(judged_task), 1280), max_new_tokens=4)
+
+    def make():
+        return committee.PARTS["labels"].rewards[reward](load_task(judged_task), 1280).reward
+
+    env = make_env(task=judged_task, reward=make(), max_new_tokens=4)
     make_agent(env, learning_rate=0).learn(1280)
     assert len(bought) == labels.BUDGET
     scorer = env.get_wrapper_attr("scorer")
@@ -69,7 +72,7 @@ def test_every_arm_spends_one_budget_and_learns_from_it(
         for text in (" it good is a", " it dull is a")
     )
     assert liked > other
-    copy = maker(load_task(judged_task), 1280)
+    copy = make()
     copy.load_state(json.loads(json.dumps(scorer.state())))
     assert copy(["the film"], [" good"]) == pytest.approx(scorer(["the film"], [" good"]), abs=1e-3)
 

@@ -8,12 +8,13 @@ from collab_rlhf import processes
 from collab_rlhf.envs import Task, load_task
 from collab_rlhf.errors import InputError
 from collab_rlhf.experiments import reports, training
+from collab_rlhf.experiments.building import Variant
 from collab_rlhf.experiments.options import RunSettings
 from collab_rlhf.experiments.runs import Run, find_runs, is_run
 from collab_rlhf.experiments.studies.labels import Labelled, Queries
 from collab_rlhf.rewards import Committee, Repetition
 
-Maker = Callable[[Task, int], Committee]  # from the task, and the run's steps
+Maker = Callable[[Task, int], Variant]  # from the task, and the run's steps
 
 
 def _named(task: Task, name: str) -> Committee:
@@ -22,22 +23,23 @@ def _named(task: Task, name: str) -> Committee:
     return reward
 
 
-def plain_mean(task: Task, steps: int) -> Committee:
-    return Committee([replace(m, weight=1.0) for m in _named(task, "committee").members], "mean")
+def plain_mean(task: Task, steps: int) -> Variant:
+    members = [replace(member, weight=1.0) for member in _named(task, "committee").members]
+    return Variant(Committee(members, "mean"), "committee")
 
 
-def single_and_repetition(task: Task, steps: int) -> Committee:
+def single_and_repetition(task: Task, steps: int) -> Variant:
     """The committee, less every member but the single model and the repetition check."""
     committee, single = _named(task, "committee"), _named(task, "single").members[0].name
     kept = [m for m in committee.members if m.name == single or isinstance(m.judge, Repetition)]
-    return replace(committee, members=kept)
+    return Variant(replace(committee, members=kept), "single")
 
 
 def labelled(name: str, queries: Queries) -> Maker:
-    def make(task: Task, steps: int) -> Committee:
+    def make(task: Task, steps: int) -> Variant:
         plain, responses = _named(task, name), steps // task.max_new_tokens
         options = {"factors": task.factors(), "queries": queries, "responses": max(responses, 1)}
-        return Labelled(plain.members, plain.join, **options)  # type: ignore[arg-type]
+        return Variant(Labelled(plain.members, plain.join, **options), name)  # type: ignore[arg-type]
 
     return make
 
@@ -104,10 +106,10 @@ def run_study(
                 raise InputError(f"{folder} is of {run.settings.steps:,} steps: name a new folder.")
             if is_run(folder) and Run.open(folder).finished:
                 continue
-            reward = maker(load_task(task), settings.steps) if maker else None
+            variant = maker(load_task(task), settings.steps) if maker else None
             if is_run(folder):
-                training.resume(folder, reward=reward)
+                training.resume(folder, variant=variant)
             else:
-                training.train(settings, folder, reward)
+                training.train(settings, folder, variant)
     if processes.is_main():
         reports.report(find_runs(out), out)
