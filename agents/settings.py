@@ -66,7 +66,7 @@ class AgentSettings(Checked):
     group_size: Count = 1  # responses to each prompt
     # Draws that stand for the vocabulary in the loss's softmax. 0 multiplies the whole head.
     softmax_samples: NonNegativeInt = 0
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     # Steps between evaluations, and 0 for none. By default 5,000 if there is a TensorBoard log.
     eval_every: NonNegativeInt | None = None
 

@@ -91,6 +91,7 @@ def main(work: Work, options: dict[str, Any]) -> None:
     figures = {"tokens_per_second": (last_step - first_step) / (end - start)}
     if counts_operations:
         rate = product_rate(agent.device)
+        agent.cuda_graphs = False  # a replay's products would go uncounted
         with Products() as products:
             agent.learn(1)
         used = products.operations / agent.num_timesteps * figures["tokens_per_second"]

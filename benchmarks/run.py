@@ -58,10 +58,10 @@ def training(random_weights: Literal["tiny", "124M", "1B"] | None = None) -> Non
             "GRPO, equal work": (equal, whole | {"agent": "GRPO"}),
         }
         if CUDA:
-            ours["TextPPO, equal work, CUDA graphs"] = (equal, whole | {"cuda_graphs": True})
-        figures = {n: measure("ours.py", replace(w, rollouts=5), o) for n, (w, o) in ours.items()}
+            ours["TextPPO, equal work, no graphs"] = (equal, whole | {"cuda_graphs": False})
+        quick, slow = ({"rollouts": 12 if CUDA else count} for count in (5, 3))
+        figures = {n: measure("ours.py", replace(w, **quick), o) for n, (w, o) in ours.items()}
         # On a CPU, PPO is fastest with eager attention, and GRPO with SDPA.
-        slow = {"rollouts": 6 if CUDA else 3}
         for_ppo = slow | {"attention": "sdpa" if CUDA else "eager"}
         peers = {
             "TRL PPO": measure("trl_ppo.py", replace(equal, **for_ppo), trl=PPO_RELEASE),

@@ -1,5 +1,6 @@
 """Running a backbone one token at a time, with a key and value cache."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from collab_rlhf.caches import new_cache
 from collab_rlhf.tokens import PAD
 
 MAX_SHARE_TO_SKIP_PADDING = 0.8  # of real tokens; with more, gathering them does not pay
+# Those whose graphs are tested. Others may branch on a value, which a graph would freeze.
+GRAPHED_FAMILIES = ("gpt2", "gpt_neox", "llama", "qwen3", "t5")
 
 
 class Decoding:
@@ -80,6 +83,21 @@ class Decoding:
         self.trunk = None if self.trunk is None else self.trunk[rows]
 
 
+def suits_a_graph(config: Any) -> bool:
+    """A sliding window counts its tokens on the host, and a rotary scale that grows reads them."""
+    if config.model_type not in GRAPHED_FAMILIES:
+        return False
+    rotary = getattr(config, "rope_parameters", {}).get("rope_type")
+    slides = any(new_cache(config, 1, static=True).is_sliding)
+    return not slides and rotary not in ("dynamic", "longrope")
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch's own is on whichever GPU was current at its first capture."""
+    return torch.cuda.Stream(device)
+
+
 class GraphedDecoding(Decoding):
     """Static decoding whose step is captured once as a CUDA graph, then replayed."""
 
@@ -96,6 +114,8 @@ class GraphedDecoding(Decoding):
         self.tokens.copy_(tokens)
         if self.graph is None:
             self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph):  # records the step without running it
-                super().step(self.tokens)
+            stream = _capture_stream(tokens.device)
+            # Other threads, such as NCCL's, may go on calling CUDA.
+            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+                super().step(self.tokens)  # recorded, and not run
         self.graph.replay()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from collab_rlhf.backbone import Backbone
-from collab_rlhf.decoding import Decoding, GraphedDecoding
+from collab_rlhf.decoding import Decoding, GraphedDecoding, suits_a_graph
 from collab_rlhf.head import Sampling, Support
 from collab_rlhf.tokens import PAD, longest
 
@@ -86,7 +86,7 @@ def generate(
     *,
     softmax_samples: int = 0,
     static: bool | None = None,
-    cuda_graphs: bool = False,
+    cuda_graphs: bool = True,
 ) -> Generation:
     """Sample a response to each left-padded prompt. It ends with an end token, or at the limit."""
     device = backbone.compute.device
@@ -127,7 +127,7 @@ def generate(
 
 
 def _start(backbone: Backbone, prompts: Tensor, room: int, static: bool, graphs: bool) -> Decoding:
-    if graphs and not backbone.compute.on_cpu:
+    if graphs and not backbone.compute.on_cpu and suits_a_graph(backbone.config):
         return GraphedDecoding(backbone, prompts, room)
     if static:
         return Decoding(backbone, prompts, room, static=True)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.05)])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_generation_matches_the_cpu(model_of, family, precision, tolerance, cuda_graphs):
     name = model_of(family)
     base = load_backbone(name, models.compute_for(name, "cuda", precision))
@@ -32,6 +32,14 @@ def test_generation_matches_the_cpu(model_of, family, precision, tolerance, cuda
     expected = token_log_probs(cpu, cpu.hidden(prompts, responses), responses, ENDING)
     for ours in (written.log_probs, replayed):
         assert (ours.cpu() - expected)[responses != PAD].abs().mean() < tolerance
+
+
+def test_graphs_hold_no_memory_from_one_rollout_to_the_next(make_agent):
+    agent, held = make_agent(device="cuda"), []
+    for _ in range(2):
+        agent.learn(1000)
+        held.append(torch.cuda.memory_reserved())
+    assert held[1] <= 1.05 * held[0]
 
 
 def test_judges_match_the_cpu(classifier, model):
@@ -49,7 +57,9 @@ def test_judges_match_the_cpu(classifier, model):
         assert ours == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("settings", [{}, {"softmax_samples": 8, "cuda_graphs": True}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"softmax_samples": 8, "dense_kl": True, "cuda_graphs": False}]
+)
 def test_an_agent_learns_and_loads_on_a_cpu(make_agent, make_env, settings, tmp_path):
     agent = make_agent(device="auto", policy_kwargs={"precision": "bf16"}, **settings).learn(2000)
     assert agent.rollout.written.responses.is_cuda

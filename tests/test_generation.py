@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from collab_rlhf import head, models, sampling
 from collab_rlhf.backbone import load_backbone
+from collab_rlhf.decoding import suits_a_graph
 from collab_rlhf.head import Sampling
 from collab_rlhf.sampling import choose, draw, generate, token_log_probs
 from collab_rlhf.tokens import PAD, padded, similar_lengths, unpadded
@@ -161,3 +162,16 @@ def test_batches_hold_every_row_once_within_their_limits(lengths, max_tokens, sl
     for own in ([lengths[index] for index in batch] for batch in batches):
         assert max(own) <= min(own) * (1 + slack)
         assert len(own) == 1 or len(own) * max(own) <= max_tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "suits"),
+    [
+        *((family, {}, family != "gemma") for family in tiny.FAMILIES),
+        ("qwen", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, False),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, False),
+    ],
+)
+def test_a_step_that_depends_on_the_host_is_never_graphed(family, changes, suits):
+    config_class, size = tiny.FAMILIES[family]
+    assert suits_a_graph(config_class(**size | changes)) == suits
