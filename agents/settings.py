@@ -106,10 +106,14 @@ class BestOfSettings(AgentSettings):
 AGENT_TABLES = ("ppo", "grpo", "rloo")
 
 
-def task_defaults(table: dict[str, Any], agent: str, settings_class: type) -> dict[str, Any]:
-    """A task's `[agent]` table, and over it the one for this agent, such as `[agent.grpo]`."""
-    # A task may set a critic's options, which an agent with no critic passes over.
-    others = {*setting_names(PPOSettings), *AGENT_TABLES} - set(setting_names(settings_class))
+def for_agent(table: dict[str, Any], agent: str = "") -> dict[str, Any]:
+    """A task's `[agent]` or `[policy]`, and over it this agent's own, such as `[agent.grpo]`."""
     if not isinstance(own := table.get(agent, {}), dict):
-        raise InputError(f"The task's agent.{agent} must be a table of settings, not {own!r:.80}.")
-    return {key: value for key, value in table.items() if key not in others} | own
+        raise InputError(f"The task's {agent} must be a table of settings, not {own!r:.80}.")
+    return {key: value for key, value in table.items() if key not in AGENT_TABLES} | own
+
+
+def task_defaults(table: dict[str, Any], agent: str, settings_class: type) -> dict[str, Any]:
+    """A task may set a critic's options, which an agent with no critic passes over."""
+    others = set(setting_names(PPOSettings)) - set(setting_names(settings_class))
+    return for_agent({key: value for key, value in table.items() if key not in others}, agent)

@@ -17,6 +17,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from collab_rlhf import CollabError, InputError, JudgeError
 from collab_rlhf.agents import GRPO, RLOO, LMPolicy, TextPPO, with_kl
+from collab_rlhf.experiments import building
+from collab_rlhf.experiments.options import RunSettings
 from collab_rlhf.rewards import Classifier, Committee, Fluency
 from collab_rlhf.tokens import unpadded
 
@@ -288,3 +290,12 @@ def test_a_task_has_defaults_for_one_agent_and_for_one_reward(task):
     assert settings(TextPPO("LMPolicy", single)) == (4, 0.7, 0, 1)
     assert settings(TextPPO("LMPolicy", single, gae_lambda=0.9))[1] == 0.9
     assert [agent("LMPolicy", usual).kl_coef for agent in (GRPO, RLOO)] == [0.2, 0.03]
+
+
+def test_a_task_has_a_policy_for_one_agent(make_env, task):
+    Path(task).write_text(
+        Path(task).read_text() + "policy = {train_blocks = 3, ppo.train_blocks = 1}"
+    )
+    agents = [agent("LMPolicy", make_env(task=task)) for agent in (TextPPO, GRPO)]
+    agents.append(building.make_agent(RunSettings(task=task, agent="sb3-ppo")))
+    assert [len(agent.policy.part.blocks) for agent in agents] == [1, 3, 3]
