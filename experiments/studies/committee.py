@@ -57,13 +57,11 @@ BOTH: dict[str, Maker | None] = {"single": None, "committee": None}
 PARTS = {
     "main": Part(70_000, 10_000, BOTH, seeds=5),
     "ablation": Part(
-        10_000,
-        10_000,
-        {"mean": plain_mean, "single+repetition": single_and_repetition, "committee": None},
+        70_000, 25_000, {"mean": plain_mean, "single+repetition": single_and_repetition}
     ),
     "labels": Part(
-        10_000,
-        10_000,
+        30_000,
+        15_000,
         {
             "single-fitted-once": labelled("single", "once"),
             "single-refitted": labelled("single", "random"),
