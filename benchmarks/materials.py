@@ -17,9 +17,8 @@ DISTILGPT2 = "distilbert/distilgpt2"
 _TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 RANDOM_MODELS = {
     "tiny": hf.GPT2Config(n_embd=64, n_layer=3, n_head=2, vocab_size=512, **_TOKENS),
-    "124M": hf.GPT2Config(
-        activation_function="gelu_pytorch_tanh", **_TOKENS
-    ),  # fused for a peer too
+    # With PyTorch's fused GELU, which a peer would otherwise lack.
+    "124M": hf.GPT2Config(activation_function="gelu_pytorch_tanh", **_TOKENS),
     "1B": hf.LlamaConfig(
         vocab_size=32_000,
         hidden_size=2048,

@@ -86,7 +86,7 @@ def generate(
     *,
     softmax_samples: int = 0,
     static: bool | None = None,
-    cuda_graphs: bool = True,
+    cuda_graphs: bool = False,
 ) -> Generation:
     """Sample a response to each left-padded prompt. It ends with an end token, or at the limit."""
     device = backbone.compute.device

@@ -68,6 +68,18 @@ def test_an_agent_learns_and_loads_on_a_cpu(make_agent, make_env, settings, tmp_
     assert evaluate_policy(loaded, loaded.get_env(), 20)[0] > 3
 
 
+@pytest.mark.parametrize("part", [{}, {"lora_rank": 4}, {"train_blocks": "everything"}])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_rollout_is_the_trained_policys(make_agent, make_env, model_of, family, part):
+    env = make_env(model=model_of(family), device="cuda")
+    agent = make_agent(env, device="cuda", policy_kwargs=part).learn(400)
+    agent.learning_rate = 0.0
+    agent._setup_lr_schedule()
+    agent.learn(1)
+    assert agent.rollout.log_ratios.abs().mean() > 1e-2
+    assert agent.accumulate_gradient(torch.arange(16, device="cuda"), 0.2)["approx_kl"] < 1e-6
+
+
 def test_stock_ppo_starts_at_ratio_one(make_env):
     settings = PPO_SETTINGS | {"n_steps": 48, "batch_size": 24, "learning_rate": 0.0}
     agent = sb3.PPO(LMPolicy, with_kl(make_env()), **settings, device="cuda").learn(48)
