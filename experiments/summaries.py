@@ -14,7 +14,7 @@ from collab_rlhf.experiments.options import RunSettings
 from collab_rlhf.experiments.runs import Run
 
 REWARD_LABELS = {"single": "RLHF", "committee": "Collaborative"}
-NO_MATTER = ("seed", "device", "eval_every", "checkpoint_every")
+NO_MATTER = ("seed", "device", "eval_every", "checkpoint_every", "cuda_graphs")
 SAME_JOB = ("task", "model", "prompts", "eval_prompts", "eval_split", "steps", "agent")
 
 
@@ -93,9 +93,12 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
 
     grouped: dict[str, dict[int, Run]] = defaultdict(dict)
     for run in sorted(runs, key=order):
-        settings = {k: v for k, v in vars(_settings(run)).items() if k not in NO_MATTER}
+        settings, agent = (
+            {k: v for k, v in table.items() if k not in NO_MATTER}
+            for table in (vars(_settings(run)), run.record["agent"])
+        )
         rewards = run.record["rewards"] or {}
-        resolved = [run.record["agent"], run.record["policy"]]
+        resolved = [agent, run.record["policy"]]
         resolved.append(rewards.get(run.settings.reward, rewards))
         # A seed that was run again is no new evidence.
         grouped[repr([settings, resolved])].setdefault(run.settings.seed, run)

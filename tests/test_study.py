@@ -80,7 +80,7 @@ def test_every_arm_spends_one_budget_and_learns_from_it(
 def test_naming_the_default_task_or_retuning_another_reward_makes_no_new_arm(tmp_path):
     def run(seed, task, single, committee):
         resolved = {
-            "agent": {},
+            "agent": {"cuda_graphs": seed > 0},
             "policy": {},
             "rewards": {"single": single, "committee": committee},
         }
