@@ -29,7 +29,7 @@ from collab_rlhf.agents.rollout import (
     pieces,
     reference_log_probs,
 )
-from collab_rlhf.agents.settings import AgentSettings, for_agent, task_defaults
+from collab_rlhf.agents.settings import AgentSettings, critic_settings_outside
 from collab_rlhf.devices import memory_advice, resolve_device
 from collab_rlhf.errors import CollabError, InputError, JudgeError, unknown
 from collab_rlhf.sampling import generate
@@ -95,8 +95,9 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         )
         if self.env is not None:
             task = lanes_of(self.env)[0].wrapper.text_env.task
-            settings = task_defaults(task.agent, self.task_table, self.settings_class) | settings
-            self.policy_kwargs = for_agent(task.policy, self.task_table) | self.policy_kwargs
+            unused = critic_settings_outside(self.settings_class)
+            settings = task.defaults("agent", self.task_table, without=unused) | settings
+            self.policy_kwargs = task.defaults("policy", self.task_table) | self.policy_kwargs
         vars(self).update(vars(build(self.settings_class, settings, type(self).__name__)))
         self.require_even_shares(1)
         # Each rollout's randomness comes from this and its number, so a resumed run repeats it.

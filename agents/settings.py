@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -103,17 +103,6 @@ class BestOfSettings(AgentSettings):
     group_size: Count = 4  # the N
 
 
-AGENT_TABLES = ("ppo", "grpo", "rloo")
-
-
-def for_agent(table: dict[str, Any], agent: str = "") -> dict[str, Any]:
-    """A task's `[agent]` or `[policy]`, and over it this agent's own, such as `[agent.grpo]`."""
-    if not isinstance(own := table.get(agent, {}), dict):
-        raise InputError(f"The task's {agent} must be a table of settings, not {own!r:.80}.")
-    return {key: value for key, value in table.items() if key not in AGENT_TABLES} | own
-
-
-def task_defaults(table: dict[str, Any], agent: str, settings_class: type) -> dict[str, Any]:
+def critic_settings_outside(settings_class: type) -> set[str]:
     """A task may set a critic's options, which an agent with no critic passes over."""
-    others = set(setting_names(PPOSettings)) - set(setting_names(settings_class))
-    return for_agent({key: value for key, value in table.items() if key not in others}, agent)
+    return set(setting_names(PPOSettings)) - set(setting_names(settings_class))

@@ -1,6 +1,7 @@
 """A task is a TOML file: a model, prompts, two named rewards and a held-out score."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -24,6 +25,7 @@ DATA = Path(__file__).resolve().parent / "data"
 DEFAULT_TASK = "reviews"
 REWARD_NAMES = ("single", "committee")
 TUNING_TABLES = ("agent", "policy")
+AGENT_TABLES = ("ppo", "grpo", "rloo")
 
 TaskName = str | os.PathLike[str]
 
@@ -76,6 +78,15 @@ class Task(Checked):
             raise InputError(f"rewards.{reward}.agent and .policy must be tables of settings.")
         tables = {name: getattr(self, name) | own.get(name, {}) for name in TUNING_TABLES}
         return replace(self, **tables)
+
+    def defaults(
+        self, table: Literal["agent", "policy"], agent: str = "", without: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """A table less the keys `without`, and over it one agent's own, such as `[agent.grpo]`."""
+        shared = getattr(self, table)
+        if not isinstance(own := shared.get(agent, {}), dict):
+            raise InputError(f"{table}.{agent} must be a table of settings, not {own!r:.80}.")
+        return {k: v for k, v in shared.items() if k not in (*AGENT_TABLES, *without)} | own
 
     def factors(self, device: str = "auto") -> list[Factor]:
         return [read_seat(Factor, table, self.folder, device) for table in self.score]

@@ -12,7 +12,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from collab_rlhf import ENV_ID, agents
 from collab_rlhf.agents.base import TextAgent
-from collab_rlhf.agents.settings import PolicySettings, for_agent
+from collab_rlhf.agents.settings import PolicySettings
 from collab_rlhf.agents.stock import KL_COEF
 from collab_rlhf.devices import resolve_device
 from collab_rlhf.envs import make_env
@@ -158,7 +158,7 @@ def make_agent(
     agent = algorithm(
         agents.LMPolicy,
         penalised,
-        policy_kwargs=for_agent(task.policy) | policy,
+        policy_kwargs=task.defaults("policy") | policy,
         **defaults | common | options,
     )
     if not run and "learning_rate" not in options:

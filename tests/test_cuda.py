@@ -58,7 +58,12 @@ def test_judges_match_the_cpu(classifier, model):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"softmax_samples": 8, "dense_kl": True, "cuda_graphs": False}]
+    "settings",
+    [
+        {},
+        {"softmax_samples": 8},
+        {"softmax_samples": 8, "dense_kl": True, "cuda_graphs": False},
+    ],
 )
 def test_an_agent_learns_and_loads_on_a_cpu(make_agent, make_env, settings, tmp_path):
     agent = make_agent(device="auto", policy_kwargs={"precision": "bf16"}, **settings).learn(2000)
