@@ -62,12 +62,14 @@ class Products(TorchDispatchMode):
 
 def main(work: Work, options: dict[str, Any]) -> None:
     fixed_length = options.pop("fixed_length", True)
+    task = replace(load_task("reviews"), agent={}, policy={})
     env = gym.make(
         ENV_ID,
-        task=replace(load_task("reviews"), agent={}, policy={}) if fixed_length else None,
+        task=task if fixed_length else None,
         model=work.model,
         prompts=work.texts(),
-        reward=options.pop("reward", work.reward_model),
+        # Built here, since a reward that is named brings its own settings, and so other work.
+        reward=task.reward(options.pop("reward", work.reward_model)),
         max_prompt_tokens=work.prompt_tokens,
         min_new_tokens=work.new_tokens if fixed_length else 0,
         max_new_tokens=work.new_tokens,
