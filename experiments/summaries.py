@@ -1,5 +1,6 @@
 """Runs grouped into arms, and the figures of each arm over its seeds."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +11,12 @@ import numpy as np
 from scipy.stats import bootstrap
 
 from collab_rlhf.envs.tasks import DEFAULT_TASK
+from collab_rlhf.experiments.building import TUNING_FLAGS, tuning
 from collab_rlhf.experiments.options import RunSettings
 from collab_rlhf.experiments.runs import Run
 
 REWARD_LABELS = {"single": "RLHF", "committee": "Collaborative"}
-NO_MATTER = ("seed", "device", "eval_every", "checkpoint_every", "cuda_graphs")
+NO_MATTER = ("seed", "device", "eval_every", "checkpoint_every", "cuda_graphs", "micro_batch_size")
 SAME_JOB = ("task", "model", "prompts", "eval_prompts", "eval_split", "steps", "agent")
 
 
@@ -84,6 +86,17 @@ def _name(run: Run) -> str:
     return f"{settings.agent.rpartition(':')[2].upper()}-{reward}"
 
 
+def _recipe(run: Run) -> str:
+    """All that shapes a run's result but its seed, whether a flag or a default gave it."""
+    settings, record = _settings(run), run.record
+    job = {k: v for k, v in vars(settings).items() if k not in (*TUNING_FLAGS, "set")}
+    agent = record["agent"] | tuning(settings)[0]  # a stock agent's record has only its rate
+    mattering = [{k: v for k, v in own.items() if k not in NO_MATTER} for own in (job, agent)]
+    rewards = record["rewards"] or {}
+    whole = [*mattering, record["policy"], rewards.get(settings.reward, rewards)]
+    return json.dumps(whole, sort_keys=True, default=str)
+
+
 def arms_of(runs: Sequence[Run]) -> list[Arm]:
     """Runs that differ only in their seed are one arm. Others are never averaged together."""
 
@@ -93,15 +106,8 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
 
     grouped: dict[str, dict[int, Run]] = defaultdict(dict)
     for run in sorted(runs, key=order):
-        settings, agent = (
-            {k: v for k, v in table.items() if k not in NO_MATTER}
-            for table in (vars(_settings(run)), run.record["agent"])
-        )
-        rewards = run.record["rewards"] or {}
-        resolved = [agent, run.record["policy"]]
-        resolved.append(rewards.get(run.settings.reward, rewards))
         # A seed that was run again is no new evidence.
-        grouped[repr([settings, resolved])].setdefault(run.settings.seed, run)
+        grouped[_recipe(run)].setdefault(run.settings.seed, run)
     by_arm = (list(own.values()) for own in grouped.values())
     arms = [Arm(_name(own[0]), own) for own in by_arm]
     for depth in (slice(-2, -1), slice(-2, None)):  # namesakes are told apart by their folders
