@@ -64,9 +64,14 @@ class Member(Scaled):
     weight: NonNegative = 1.0
     _: KW_ONLY
     veto_below: Finite | None = None  # in the judge's own units
+    enough: Finite | None = None  # in the same units: a higher score counts as this one
     # Under a soft AND, a member is content from about `bar` up, and `sharpness` is how abruptly.
     bar: Finite = 0.0
     sharpness: Positive = 1.0
+
+    def in_deviations(self, scores: np.ndarray) -> np.ndarray:
+        counted = scores if self.enough is None else np.minimum(scores, self.enough)
+        return super().in_deviations(counted)
 
     def vetoes(self, verdict: Verdict) -> bool:
         """An abstention might have been a veto, so it is one."""

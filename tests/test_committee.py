@@ -125,6 +125,14 @@ def test_a_veto_overrules_and_so_does_its_absence():
     assert (passed.score, vetoed.score, silent.score, vetoed.reason) == (4, -5, -5, "vetoed by b")
 
 
+def test_a_score_past_enough_earns_no_more(tmp_path):
+    committee = Committee([Member(column("a"), enough=3, center=1, scale=2)], **RAW)
+    assert scores(committee, rows(a=[0, 3, 9, None])).tolist() == [-0.5, 1, 1, -5]
+    assert committee.judge(rows(a=[9]))[0].parts["a"].score == 9
+    saved = save_reward(Committee([Member(Regex("dull"), enough=0)]), tmp_path)
+    assert load_reward(saved).members[0].enough == 0
+
+
 def test_the_scale_comes_from_the_base_model_and_is_stored(make_env, classifier, tmp_path):
     committee = Committee([Classifier(classifier), tiny.goodness], "soft_and")
 

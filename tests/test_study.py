@@ -49,7 +49,7 @@ def test_the_study_runs_resumes_and_reports(cli, judged_task):
         for run in find_runs(Path("out"))
         if run.record["agent"]["kl_coef"] == 0.5
     }
-    assert tuned == {"single", "single+repetition", "single-fitted-once", "single-refitted"}
+    assert tuned == {"single", "single+repetition"}
     assert "name a new folder" in cli(line.replace("64", "128"), 1, status=1)
 
 
@@ -88,6 +88,25 @@ def test_naming_the_default_task_or_retuning_another_reward_makes_no_new_arm(tmp
 
     runs = [run(0, None, "a", "a"), run(1, "reviews", "b", "a"), run(2, None, "a", "b")]
     assert [arm.runs for arm in summaries.arms_of(runs)] == [runs[:2], runs[2:]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "arms"),
+    [
+        ({"set": ["cuda_graphs=false"]}, 1),
+        ({"micro_batch_size": 2}, 1),
+        ({"kl_coef": 0.03}, 1),
+        ({"kl_coef": 0.04}, 2),
+        ({"set": ["ent_coef=0.1"]}, 2),
+    ],
+)
+def test_a_flag_makes_a_new_arm_only_if_it_changes_the_result(tmp_path, flags, arms):
+    resolved = {"agent": {"kl_coef": 0.03, "cuda_graphs": True}, "policy": {}, "rewards": None}
+    runs = [
+        Run.create(tmp_path / str(seed), RunSettings(seed=seed, **own), resolved)
+        for seed, own in enumerate([{}, flags])
+    ]
+    assert len(summaries.arms_of(runs)) == arms
 
 
 def test_area_and_intervals_by_hand():

@@ -39,7 +39,8 @@ def labelled(name: str, queries: Queries) -> Maker:
     def make(task: Task, steps: int) -> Variant:
         plain, responses = _named(task, name), steps // task.max_new_tokens
         options = {"factors": task.factors(), "queries": queries, "responses": max(responses, 1)}
-        return Variant(Labelled(plain.members, plain.join, **options), name)  # type: ignore[arg-type]
+        reward = Labelled(plain.members, plain.join, **options)  # type: ignore[arg-type]
+        return Variant(reward, "committee")
 
     return make
 
@@ -51,21 +52,30 @@ class Part:
     rewards: dict[str, Maker | None]  # None is the task's own reward of that name
     seeds: int = 3
     tasks: list[str] = field(default_factory=list)  # by default, the study's
+    settings: dict[str, list[str]] = field(default_factory=dict)  # by reward, as for --set
 
 
 BOTH: dict[str, Maker | None] = {"single": None, "committee": None}
+# These go over the committee's settings. Under its own, a corrected single model leaves the guards.
+LABELS_KL = "kl_target=16"
+FOR_CORRECTED_SINGLE = [LABELS_KL, "kl_coef=0.02", "novelty=0.009"]
 PARTS = {
     "main": Part(70_000, 10_000, BOTH, seeds=5),
     "ablation": Part(
         70_000, 25_000, {"mean": plain_mean, "single+repetition": single_and_repetition}
     ),
     "labels": Part(
-        30_000,
-        15_000,
+        70_000,
+        25_000,
         {
             "single-fitted-once": labelled("single", "once"),
             "single-refitted": labelled("single", "random"),
             "committee-refitted": labelled("committee", "disagreement"),
+        },
+        settings={
+            "single-fitted-once": FOR_CORRECTED_SINGLE,
+            "single-refitted": FOR_CORRECTED_SINGLE,
+            "committee-refitted": [LABELS_KL],
         },
     ),
     "carry-over": Part(5_000, 5_000, BOTH, tasks=["instructions", "summaries"]),
@@ -87,6 +97,7 @@ def _runs(
                     steps=steps or part.steps,
                     eval_every=part.eval_every,
                     eval_split="test",
+                    set=part.settings.get(reward, []),
                 )
                 folder = Path(own_task if part.tasks else name, training.run_name(settings))
                 yield folder, settings, maker
