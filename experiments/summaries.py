@@ -90,7 +90,7 @@ def _recipe(run: Run) -> str:
     """All that shapes a run's result but its seed, whether a flag or a default gave it."""
     settings, record = _settings(run), run.record
     job = {k: v for k, v in vars(settings).items() if k not in (*TUNING_FLAGS, "set")}
-    agent = record["agent"] | tuning(settings)[0]  # a stock agent's record has only its rate
+    agent = tuning(settings)[0] | record["agent"]  # a stock agent's record has only its rate
     mattering = [{k: v for k, v in own.items() if k not in NO_MATTER} for own in (job, agent)]
     rewards = record["rewards"] or {}
     whole = [*mattering, record["policy"], rewards.get(settings.reward, rewards)]
