@@ -12,6 +12,7 @@ from collab_rlhf.experiments import summaries
 from collab_rlhf.experiments.options import RunSettings
 from collab_rlhf.experiments.runs import Run, find_runs
 from collab_rlhf.experiments.studies import committee, labels
+from collab_rlhf.rewards import Classifier, Sample
 
 
 @pytest.fixture
@@ -77,6 +78,23 @@ def test_every_arm_spends_one_budget_and_learns_from_it(
     assert copy(["the film"], [" good"]) == pytest.approx(scorer(["the film"], [" good"]), abs=1e-3)
 
 
+def test_labels_do_not_teach_the_classifier_what_another_member_judges(classifier, monkeypatch):
+    rng = np.random.default_rng(0)
+    texts = [" " + " ".join(rng.choice(["good", "dull", "is", "a"], 4)) for _ in tiny.PROMPTS]
+    samples = list(map(Sample, tiny.PROMPTS, texts))
+    truth = {"score": np.array(tiny.goodness(tiny.PROMPTS, texts))}
+    monkeypatch.setattr(labels, "performance", lambda f, s: {"score": truth["score"][: len(s)]})
+
+    def correction(*others):
+        members = [Classifier(classifier), *others]
+        reward = labels.Labelled(members, factors=[], queries="once", responses=len(samples))
+        reward.typical = lambda: samples
+        reward.judge(samples)
+        return np.linalg.norm(reward.members[0].judge.correction)
+
+    assert correction(tiny.goodness) < 1e-3 * correction(tiny.fineness)
+
+
 def test_naming_the_default_task_or_retuning_another_reward_makes_no_new_arm(tmp_path):
     def run(seed, task, single, committee):
         resolved = {
@@ -97,16 +115,17 @@ def test_naming_the_default_task_or_retuning_another_reward_makes_no_new_arm(tmp
         ({"micro_batch_size": 2}, 1),
         ({"kl_coef": 0.03}, 1),
         ({"kl_coef": 0.04}, 2),
+        ({"set": ["kl_target=16"]}, 1),
         ({"set": ["ent_coef=0.1"]}, 2),
     ],
 )
 def test_a_flag_makes_a_new_arm_only_if_it_changes_the_result(tmp_path, flags, arms):
-    resolved = {"agent": {"kl_coef": 0.03, "cuda_graphs": True}, "policy": {}, "rewards": None}
-    runs = [
-        Run.create(tmp_path / str(seed), RunSettings(seed=seed, **own), resolved)
-        for seed, own in enumerate([{}, flags])
-    ]
-    assert len(summaries.arms_of(runs)) == arms
+    def run(seed, **own):
+        agent = {"kl_coef": own.get("kl_coef", 0.03), "kl_target": 16.0, "cuda_graphs": True}
+        resolved = {"agent": agent, "policy": {}, "rewards": None}
+        return Run.create(tmp_path / str(seed), RunSettings(seed=seed, **own), resolved)
+
+    assert len(summaries.arms_of([run(0), run(1, **flags)])) == arms
 
 
 def test_area_and_intervals_by_hand():

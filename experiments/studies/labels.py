@@ -1,7 +1,8 @@
 """Rewards that spend an equal budget of labels from the score's own judges.
 
 Each learns the same thing from them: a correction to the task's single model, linear in that
-model's embedding of the text. They differ in when they ask, about what, and who else votes.
+model's embedding of the text, for what the reward's members leave unexplained. They differ in when
+they ask, about what, and who else votes.
 """
 
 from collections.abc import Sequence
@@ -101,18 +102,29 @@ class Labelled(Committee):
         scores = performance(self.factors, samples)["score"].tolist()
         self.labels += [(s.prompt, s.response, y) for s, y in zip(samples, scores, strict=True)]
 
+    def _explaining(self, samples: Sequence[Sample]) -> np.ndarray:
+        """The classifier's features, with the other members' scores after its own.
+
+        Without those, the correction would learn what they judge, and count it twice.
+        """
+        first, *others = self.members
+        own = first.judge.features(samples)
+        scores = [m.scaled(self.supervisor.ask(m.name, m.judge.judge, samples)) for m in others]
+        return np.column_stack([own[:, 0], *np.nan_to_num(scores, nan=-LIMIT), own[:, 1:]])
+
     def _refit(self) -> None:
         seat = self.members[0]
         new = [Sample(*label[:2]) for label in self.labels[len(self._features) :]]
-        self._features += list(seat.judge.features(new))
+        self._features += list(self._explaining(new))
         features, labels = np.array(self._features), np.array([y for *_, y in self.labels])
         reach = LIMIT * seat.scale  # the seat counts no score further than this from its center
         features[:, 0] = features[:, 0].clip(seat.center - reach, seat.center + reach)
-        slope, _, *rest = ridge_fit(features, labels, free=2)
+        free = len(self.members) + 1
+        weights = ridge_fit(features, labels, free)
         # In the classifier's own units, so that with nothing to correct the reward is as it was.
         floor = 0.1 * labels.std() / (features[:, 0].std() or 1) or 1
-        correction = np.array(rest) / max(slope, floor)
-        centred = [-float(features[:, 2:].mean(0) @ correction), *correction.tolist()]
+        correction = weights[free:] / max(weights[0], floor)
+        centred = [-float(features[:, free:].mean(0) @ correction), *correction.tolist()]
         seat.judge = replace(seat.judge, correction=centred)
 
     def metrics(self) -> dict[str, float]:
