@@ -57,8 +57,7 @@ class Part:
 
 BOTH: dict[str, Maker | None] = {"single": None, "committee": None}
 # These go over the committee's settings. Under its own, a corrected single model leaves the guards.
-LABELS_KL = "kl_target=16"
-FOR_CORRECTED_SINGLE = [LABELS_KL, "kl_coef=0.02", "novelty=0.009"]
+FOR_CORRECTED_SINGLE = ["kl_coef=0.02", "novelty=0.009"]
 PARTS = {
     "main": Part(70_000, 10_000, BOTH, seeds=5),
     "ablation": Part(
@@ -75,7 +74,6 @@ PARTS = {
         settings={
             "single-fitted-once": FOR_CORRECTED_SINGLE,
             "single-refitted": FOR_CORRECTED_SINGLE,
-            "committee-refitted": [LABELS_KL],
         },
     ),
     "carry-over": Part(5_000, 5_000, BOTH, tasks=["instructions", "summaries"]),
