@@ -64,5 +64,11 @@ def returns_by_turn(rewards: Tensor, turns: Tensor, mask: Tensor) -> Tensor:
     return torch.stack([(rewards * (turns >= first)).sum(1) for first in firsts])
 
 
+def less_group_mean(groups: Tensor) -> Tensor:
+    """Along the last axis. Equal returns give exactly 0, so the update can leave them out."""
+    gaps = groups - groups[..., :1]
+    return gaps - gaps.mean(-1, keepdim=True)
+
+
 def per_token(by_turn: Tensor, turns: Tensor, mask: Tensor) -> Tensor:
     return by_turn.T.gather(1, turns) * mask

@@ -1,8 +1,10 @@
 """What the fast agents share: SB3's interface, and the loop from episodes to an update."""
 
+import functools
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -60,6 +62,8 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     batch: Batch  # of the last rollout
     owners: list[int]  # the index of each of its episodes' environments
     learning_rate: Any  # SB3's type, or None until the policy gives its own
+    has_critic: ClassVar[bool] = False
+    _micro_batch_tokens: int | None = None  # as many as have been found to fit
     saves_when_stopped = True  # by a failing judge
     __repr__ = object.__repr__
 
@@ -118,7 +122,12 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     def _setup_model(self) -> None:
         self.rollout_seed = vars(self).pop("entropy", self.rollout_seed)  # in a zip of version 1
         chosen, self.learning_rate = self.learning_rate, self.learning_rate or 0.0
-        super()._setup_model()
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        spaces = self.observation_space, self.action_space
+        placement: dict[str, Any] = {"device": self.device, "sharded": processes.are_sharded()}
+        policy = self.policy_class(*spaces, self.lr_schedule, **self.policy_kwargs | placement)
+        self.policy = policy  # type: ignore[assignment]
         if chosen is None:
             self.learning_rate = self.rate_scale * self.policy.part.rate
             self._setup_lr_schedule()
@@ -126,6 +135,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     def _check_environments(self, sub_envs: list[SubEnv]) -> None:
         for sub_env in sub_envs:
             sub_env.require_own_prompts()
+            sub_env.text_env.in_4bit = self.policy.settings.load_in_4bit
         ours, theirs = self.policy.text, sub_envs[0].text_env.text
         for name in ("chat", "system_prompt", "chat_template_kwargs"):
             if (before := getattr(ours, name)) != (now := getattr(theirs, name)):
@@ -134,17 +144,24 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     def _join_processes(self) -> None:
         """Every process starts from the main one's weights and seed, and only that one logs."""
         self.rollout_seed = processes.from_main(self.rollout_seed)
-        processes.copy_from_main(self.policy.parameters())
+        if not self.policy.shards:  # which have nothing random in them
+            processes.copy_from_main(self.policy.parameters())
         if not processes.is_main():
             self.set_logger(Logger(None, []))
 
     def save(self, *args: Any, **kwargs: Any) -> None:
         if processes.is_main():
             super().save(*args, **kwargs)
+        elif self.policy.shards:
+            self.get_parameters()  # gives the main process this one's share
 
     @abstractmethod
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         """Per token: `advantages`, and whatever else `extra_losses` reads."""
+
+    @property
+    def has_extra_loss(self) -> bool:
+        return type(self).extra_losses is not TextAgent.extra_losses
 
     def extra_losses(
         self, micro: MicroBatch, hidden: Tensor, log_probs: Tensor
@@ -176,17 +193,25 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
             tb_log_name or type(self).__name__,
             progress_bar and processes.is_main(),
         )
-        callback.on_training_start(locals(), globals())
+        with processes.staying_in_touch():
+            callback.on_training_start(locals(), globals())
+            with self._saving_if_stopped():
+                self._train_until(total_timesteps, callback, log_interval)
+            callback.on_training_end()
+        if self.policy.shards:
+            self.policy.snapshot()  # so that a process can generate alone
+        return self
+
+    @contextmanager
+    def _saving_if_stopped(self) -> Iterator[None]:
         try:
-            self._train_until(total_timesteps, callback, log_interval)
+            yield
         except JudgeError as error:
             if not self.saves_when_stopped:
                 raise
             self.save(path := Path(self.logger.get_dir() or ".", "stopped.zip"))
             processes.wait()  # or the launcher would kill the one that is saving
             raise JudgeError(f"{error} The agent is saved in {path}.") from error
-        callback.on_training_end()
-        return self
 
     def _train_until(self, total_timesteps: int, callback: BaseCallback, log_interval: int) -> None:
         while self.num_timesteps < total_timesteps:
@@ -227,6 +252,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         sampler = Sampler(
             policy.snapshot(), policy.sampling, generator, self.softmax_samples, self.cuda_graphs
         )
+        sampler.keep_hidden = self.has_critic or policy.sampling.top_k is not None
 
         first_step = self.num_timesteps
         with processes.failing_together():
@@ -248,9 +274,11 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         reference = policy.views.reference
         if policy.snapshot().head is not reference.head:
             batch.trunk = None  # an encoder that learns is no trunk
-        batch.reference_draws = kl.reference_draws(
-            reference, batch, policy.sampling, self.micro_batch_size
+        batch.read_reference = functools.partial(
+            kl.reference_draws, reference, sampling=policy.sampling, size=self.micro_batch_size
         )
+        if self.kl_coef:
+            batch.reference_draws  # noqa: B018 - now, while no activations are held
         with torch.no_grad():
             batch.targets = self.targets(batch)
         if policy.sampling.top_k is not None:
@@ -278,21 +306,30 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     def learner(self) -> Learner:
         clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
         return Learner(
-            self.policy, self.extra_losses, clip_range, self.max_grad_norm, self.micro_batch_size
+            self.policy,
+            self.extra_losses,
+            self.has_extra_loss,
+            clip_range,
+            self.max_grad_norm,
+            self.micro_batch_size,
+            self._micro_batch_tokens,
         )
 
     def train(self) -> None:
+        self.policy.drop_snapshot()
         batch, learner, history = self.batch, self.learner(), []
         for _ in range(self.n_epochs):
             order = torch.from_numpy(self._random.permutation(len(batch.rewards))).to(self.device)
             for rows in order.split(self.batch_size // processes.count()):
                 history.append(learner.step(batch, rows))
             self._n_updates += 1
+        self._micro_batch_tokens = learner.max_tokens
 
         metrics = {
             name: float(torch.stack([m[name] for m in history]).mean()) for name in history[0]
         }
-        metrics["kl"] = float(advantages.mean(batch.log_ratios.sum(1)))
+        if self.kl_coef:
+            metrics["kl"] = float(advantages.mean(batch.log_ratios.sum(1)))
         metrics["entropy_loss"] = float(advantages.mean(batch.log_probs[batch.mask]))
         metrics |= {"kl_coef": self.kl_coef, "clip_range": learner.clip_range}
         for name, value in metrics.items():
@@ -307,8 +344,15 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
 
     def export(self, folder: str | Path, adapter: bool = False, dtype: str = "auto") -> None:
         """Write a plain Hugging Face model and tokenizer or, with `adapter`, a `peft` adapter."""
+        weights = self.policy.trained_weights()
         if processes.is_main():
-            export(self.policy, Path(folder), adapter, dtype)
+            export(self.policy, Path(folder), adapter, dtype, weights)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "batch", "owners", "_random"]
+        return [
+            *super()._excluded_save_params(),
+            "batch",
+            "owners",
+            "_random",
+            "_micro_batch_tokens",
+        ]

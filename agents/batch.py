@@ -1,7 +1,7 @@
 """Episodes as tensors, and the micro-batches in which they go through a model."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,12 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from collab_rlhf.episode import Episode
 from collab_rlhf.models.backbone import Backbone
 from collab_rlhf.models.head import Sampling, Support
+from collab_rlhf.models.speedups.tree import Stem
 from collab_rlhf.sampling.generation import token_log_probs
 from collab_rlhf.sampling.sampler import Sampler
-from collab_rlhf.tokens import PAD, longest, padded, similar_lengths
-
-# Tokens in one forward pass, and how unequal its rows may be. A GPU minds padding less.
-MICRO_BATCHES = {"cpu": (2048, 0.3), "cuda": (8192, 4.0)}
+from collab_rlhf.tokens import PAD, longest, padded
 
 
 def _joined(turns: list[Tensor]) -> Tensor:
@@ -44,7 +42,7 @@ class Batch:
     hidden: Tensor | None = None  # these two are the sampler's, and only save time
     trunk: Tensor | None = None
     targets: dict[str, Tensor] = field(default_factory=dict)  # advantages, and a critic's returns
-    reference_draws: Tensor = field(init=False)  # its log-probabilities, with a last axis of draws
+    read_reference: Callable[["Batch"], Tensor] = field(init=False)
 
     @classmethod
     def of(
@@ -90,6 +88,11 @@ class Batch:
     def mask(self) -> Tensor:
         return self.actions != PAD
 
+    @functools.cached_property
+    def reference_draws(self) -> Tensor:
+        """Its log-probabilities, with a last axis of draws. With no KL penalty, nothing asks."""
+        return self.read_reference(self)
+
     @property
     def reference_log_probs(self) -> Tensor:
         return self.reference_draws[..., 0]
@@ -99,25 +102,6 @@ class Batch:
         """log policy − log reference. An episode's sum estimates its KL."""
         return (self.log_probs - self.reference_log_probs) * self.mask
 
-    def split(self, rows: Tensor | None = None, size: int | None = None) -> Iterator["MicroBatch"]:
-        """`rows`, or all, in micro-batches of similar length, of at most `size` rows each."""
-        device = self.actions.device
-        rows = torch.arange(len(self.actions), device=device) if rows is None else rows
-        lengths = (self.prompts[rows] != PAD).sum(1) + (self.tokens[rows] != PAD).sum(1)
-        for similar in similar_lengths(lengths.tolist(), *MICRO_BATCHES[device.type]):
-            for part in rows[similar].split(size or len(similar)):
-                yield MicroBatch(self, part)
-
-    @torch.no_grad()
-    def sampled_hidden(self, backbone: Backbone) -> Tensor:
-        """The states from which `backbone` chose the actions."""
-        if self.hidden is None:
-            parts = [(micro, micro.hidden(backbone)) for micro in self.split()]
-            self.hidden = parts[0][1].new_zeros(*self.actions.shape, parts[0][1].shape[-1])
-            for micro, states in parts:
-                self.hidden[micro.rows, : micro.length] = states
-        return self.hidden
-
 
 @dataclass
 class MicroBatch:
@@ -125,6 +109,7 @@ class MicroBatch:
 
     batch: Batch
     rows: Tensor
+    stem: Stem | None = None
 
     def __post_init__(self) -> None:
         self.length = longest(self.batch.actions[self.rows])
@@ -142,7 +127,7 @@ class MicroBatch:
         batch, positions = self.batch, self.of(self.batch.positions)
         trunk = None if batch.trunk is None else batch.trunk[self.rows]
         tokens = batch.tokens[self.rows, : int(positions.max()) + 1]
-        states = backbone.hidden(batch.prompts[self.rows], tokens, trunk)
+        states = backbone.hidden(batch.prompts[self.rows], tokens, trunk, self.stem)
         return states.take_along_dim(positions[..., None], 1)
 
     def log_probs(self, backbone: Backbone, hidden: Tensor, sampling: Sampling) -> Tensor:

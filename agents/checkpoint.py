@@ -1,4 +1,4 @@
-"""One safetensors file with all that a run needs to go on. TokenizedPrompt it executes nothing."""
+"""One safetensors file with all that a run needs to go on. Opening it executes nothing."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import Tensor
 
-from collab_rlhf import upgrades
+from collab_rlhf import processes, upgrades
 from collab_rlhf.data import files
 from collab_rlhf.errors import CollabError, InputError
 from collab_rlhf.settings import check_version
@@ -43,10 +43,20 @@ def progress_of(agent: BaseAlgorithm) -> dict[str, Any]:
 
 
 def save_checkpoint(agent: BaseAlgorithm, path: Path, progress: dict[str, Any]) -> None:
-    weights = agent.policy.state_dict().items()  # copied, since safetensors refuses tied ones
-    tensors = {f"policy/{name}": value.to("cpu", copy=True) for name, value in weights}
-    for index, moments in agent.policy.optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer/{index}/{name}": torch.as_tensor(v) for name, v in moments.items()}
+    """Every process must call this, and the main one writes."""
+    weights, optimizer = agent.policy.state_dict(), agent.policy.optimizer.state_dict()
+    with processes.failing_together():
+        if processes.is_main():
+            _write(path, weights, optimizer["state"], progress)
+
+
+def _write(
+    path: Path, weights: dict[str, Tensor], moments: dict[int, Any], progress: dict[str, Any]
+) -> None:
+    # Copied, since safetensors refuses tied weights.
+    tensors = {f"policy/{name}": weights.pop(name).to("cpu", copy=True) for name in list(weights)}
+    for index, own in moments.items():
+        tensors |= {f"optimizer/{index}/{name}": torch.as_tensor(v) for name, v in own.items()}
     try:
         with files.replacing(path) as draft:
             safetensors.torch.save_file(tensors, draft, {"progress": json.dumps(progress)})
@@ -55,7 +65,7 @@ def save_checkpoint(agent: BaseAlgorithm, path: Path, progress: dict[str, Any]) 
 
 
 def read_checkpoint(path: Path, part: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors of the `policy` or the `optimizer`, and the progress."""
+    """The tensors of the `policy` or the `optimizer`, mapped from the file, and the progress."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             progress = json.loads((file.metadata() or {}).get("progress", "{}"))
@@ -65,7 +75,7 @@ def read_checkpoint(path: Path, part: str) -> tuple[dict[str, Tensor], dict[str,
                     counters["rollout_seed"] = counters.pop("entropy")
                 progress["rewards"] = list(map(upgrades.state_from_1, progress["rewards"]))
             names = [name for name in file.keys() if name.startswith(f"{part}/")]  # noqa: SIM118
-            return {n.partition("/")[2]: file.get_tensor(n).clone() for n in names}, progress
+            return {n.partition("/")[2]: file.get_tensor(n) for n in names}, progress
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read the checkpoint {path}: {error}") from None
 
@@ -85,7 +95,9 @@ def load_checkpoint(agent: BaseAlgorithm, path: Path, *, reward_state: bool = Tr
     optimizer: dict[str, Any] = agent.policy.optimizer.state_dict() | {"state": {}}
     for key, value in read_checkpoint(path, "optimizer")[0].items():
         index, name = key.split("/")
-        optimizer["state"].setdefault(int(index), {})[name] = value
+        optimizer["state"].setdefault(int(index), {})[name] = (
+            value if agent.policy.shards else value.clone()  # which copies its own share
+        )
     agent.policy.optimizer.load_state_dict(optimizer)
     vars(agent).update({k: v for k, v in progress["counters"].items() if k in COUNTERS})
     for reward, state in zip(_rewards(agent), progress["rewards"], strict=True):

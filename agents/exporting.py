@@ -16,14 +16,23 @@ ORIGIN = "base_model.json"
 SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def export(policy: LMPolicy, folder: Path, adapter: bool = False, dtype: str = "auto") -> None:
+def export(
+    policy: LMPolicy,
+    folder: Path,
+    adapter: bool = False,
+    dtype: str = "auto",
+    weights: dict[str, torch.Tensor] | None = None,
+) -> None:
+    """`weights` are the trained ones, where they had to be gathered."""
     if adapter and not policy.settings.lora_rank:
         raise InputError("There is no adapter: the policy was trained without --lora-rank.")
     if dtype not in (choices := ["auto", *SHORT_NAMES, *SHORT_NAMES.values()]):
         raise unknown("dtype", dtype, choices)
     with files.new_folder_at(folder) as draft:
         base, part = policy.model_name, policy.part
-        model = part.adapter() if adapter and isinstance(part, Adapters) else policy.plain_model()
+        model = (
+            part.adapter() if adapter and isinstance(part, Adapters) else part.plain_model(weights)
+        )
         if dtype != "auto":
             _cast(model, getattr(torch, SHORT_NAMES.get(dtype, dtype))).save_pretrained(draft)
         elif adapter:

@@ -17,12 +17,18 @@ class GRPO(TextAgent):
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         returns = advantages.returns_by_turn(batch.rewards, batch.turns, batch.mask)
         groups = returns.view(len(returns), -1, self.group_size)
-        normalised = (groups - groups.mean(2, keepdim=True)) / (groups.std(2, keepdim=True) + 1e-4)
+        normalised = advantages.less_group_mean(groups) / (groups.std(2, keepdim=True) + 1e-4)
         return {"advantages": advantages.per_token(normalised.flatten(1), batch.turns, batch.mask)}
+
+    @property
+    def has_extra_loss(self) -> bool:
+        return bool(self.kl_coef) or type(self).extra_losses is not GRPO.extra_losses
 
     def extra_losses(
         self, micro: MicroBatch, hidden: Tensor, log_probs: Tensor
     ) -> dict[str, Tensor]:
+        if not self.kl_coef:
+            return {}
         log_ratios = log_probs - micro.of(micro.batch.reference_log_probs)
         # The estimate grows exponentially on a token that the policy has all but dropped.
         return {"loss": self.kl_coef * kl.k3(log_ratios.clamp(min=-10))}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from collab_rlhf.agents.batch import Batch, MicroBatch
+from collab_rlhf.agents.micro_batches import MicroBatcher, sampled_hidden
 from collab_rlhf.models.backbone import Backbone
 from collab_rlhf.models.head import Sampling, Support
 from collab_rlhf.sampling.generation import real_positions
@@ -21,7 +22,7 @@ def reference_draws(
     """
     drawn = batch.support.ids if batch.support and sampling.top_k is None else None
     log_probs = batch.log_probs.new_zeros((*batch.mask.shape, 1) if drawn is None else drawn.shape)
-    for micro in batch.split(size=size):
+    for micro in MicroBatcher(reference, size).split(batch):
         hidden = micro.hidden(reference)
         if drawn is None:
             log_probs[micro.rows, : micro.length, 0] = micro.log_probs(reference, hidden, sampling)
@@ -62,8 +63,9 @@ def dense(micro: MicroBatch, backbone: Backbone, hidden: Tensor, sampling: Sampl
 def exact(policy: Backbone, reference: Backbone, batch: Batch, sampling: Sampling) -> list[float]:
     """Over the whole vocabulary, summed over each episode's actions."""
     totals = batch.log_probs.new_zeros(len(batch.actions))
-    for micro in batch.split() if policy is not reference else ():
-        real, hidden = real_positions(micro.actions), micro.of(batch.sampled_hidden(policy))
+    states = sampled_hidden(batch, policy)
+    for micro in MicroBatcher(reference).split(batch) if policy is not reference else ():
+        real, hidden = real_positions(micro.actions), micro.of(states)
         ours = policy.head.distributions(hidden[real], real[1], sampling)
         theirs = reference.head.distributions(micro.hidden(reference)[real], real[1], sampling)
         pairs = zip(ours, theirs, strict=True)
@@ -75,7 +77,7 @@ def exact(policy: Backbone, reference: Backbone, batch: Batch, sampling: Samplin
 def mass_outside_top_k(backbone: Backbone, batch: Batch, sampling: Sampling) -> float:
     """The probability that neither sampling nor the KL penalty sees, on a spread of positions."""
     rows, steps = (index[:: 1 + len(index) // 128] for index in real_positions(batch.actions))
-    hidden = batch.sampled_hidden(backbone)[rows, steps]
+    hidden = sampled_hidden(batch, backbone)[rows, steps]
     tails = [
         1 - log_probs.topk(min(sampling.top_k or 1, log_probs.shape[1])).values.exp().sum(1)
         for log_probs in backbone.head.distributions(hidden, steps, sampling)

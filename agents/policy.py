@@ -59,8 +59,11 @@ class LMPolicy(ActorCriticPolicy):
         use_sde: bool = False,
         optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
+        device: torch.device = loading.CPU,
+        sharded: bool = False,
         **settings: Any,
     ) -> None:
+        self._placement = device, sharded
         if not isinstance(action_space, TokenSpace) or use_sde:
             raise InputError("LMPolicy acts in CollabRLHF-v0, with its action space and no gSDE.")
         check_version(action_space.format_version, FORMAT_VERSION, "The saved agent")
@@ -94,9 +97,12 @@ class LMPolicy(ActorCriticPolicy):
         self.value_net = nn.Linear(self.part.width, 1)
         nn.init.zeros_(self.value_net.weight)
         nn.init.zeros_(self.value_net.bias)
+        self.shards = self.part.place(self.value_net, *self._placement)
         self.optimizer = self.optimizer_class(
             self.parameters(), **{"lr": lr_schedule(1), **self.optimizer_kwargs}
         )
+        if self.shards:
+            self.shards.store_whole(self, self.optimizer)
         self._views: Views | None = None
         self._base: Backbone | None = None
         self._weights_changed()
@@ -125,7 +131,9 @@ class LMPolicy(ActorCriticPolicy):
         if self._views is None or self._views.trained.compute.device != self.device:
             compute = loading.compute_for(self.model_name, self.device, self.settings.precision)
             loading.require_revision(self.model_name, self.part.revision)
-            self._base = base = load_backbone(self.model_name, compute)
+            self._base = base = load_backbone(
+                self.model_name, compute, in_4bit=self.settings.load_in_4bit
+            )
             trained = self.part.trained(base, self.settings.gradient_checkpointing)
             self._views = Views(trained, self.part.reference(base))
             self._weights_changed()
@@ -141,13 +149,19 @@ class LMPolicy(ActorCriticPolicy):
             self._snapshot = self.part.snapshot(self._base)
         return self._snapshot
 
+    def drop_snapshot(self) -> None:
+        """Frees its copy of the trained blocks."""
+        self._weights_changed()
+
     def train(self, mode: bool = True) -> Self:
         """Dropout stays off, or the probability ratio would not start at 1."""
         return super().train(False)
 
     def values_of(self, hidden: Tensor) -> Tensor:
+        head = self.shards.gathering(self.value_net) if self.shards else self.value_net
         # At unit length, a step of the value head means the same for every model.
-        return self.value_net(nn.functional.normalize(hidden, dim=-1) * hidden.shape[-1] ** 0.5)
+        rows = nn.functional.normalize(hidden.flatten(0, -2), dim=-1) * hidden.shape[-1] ** 0.5
+        return head(rows).view(*hidden.shape[:-1], 1)
 
     def _acting(self) -> Backbone:
         return self.views.trained if torch.is_grad_enabled() else self.snapshot()
@@ -242,6 +256,11 @@ class LMPolicy(ActorCriticPolicy):
         super().__setstate__(state)
         self._watch_optimizer()
 
+    def trained_weights(self) -> dict[str, Tensor]:
+        """If they are sharded, every process must call this, and the main one gets them."""
+        weights = self.state_dict().items()
+        return {n.partition(".")[2]: w for n, w in weights if n.startswith(f"{self.part.key}.")}
+
     def plain_model(self) -> Any:
         """The trained model as Transformers alone would hold it, in fp32 on the CPU."""
-        return self.part.plain_model()
+        return self.part.plain_model(self.trained_weights())

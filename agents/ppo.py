@@ -10,6 +10,7 @@ from collab_rlhf import processes
 from collab_rlhf.agents import advantages, kl
 from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.batch import Batch, MicroBatch
+from collab_rlhf.agents.micro_batches import sampled_hidden
 from collab_rlhf.agents.policy import NOT_FINITE
 from collab_rlhf.agents.settings import PPOSettings
 from collab_rlhf.errors import CollabError
@@ -21,24 +22,25 @@ class TextPPO(TextAgent):
 
     settings_class = PPOSettings
     task_table = "ppo"
+    has_critic = True
     judge_prefixes: int
     novelty: float
     dense_kl: bool
     value_unit = 0.0  # until the first rollout
 
     def _kl_is_dense(self, batch: Batch) -> bool:
-        return self.dense_kl and batch.reference_draws.shape[-1] > 1
+        return bool(self.kl_coef and self.dense_kl) and batch.reference_draws.shape[-1] > 1
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         mask, as_judged = batch.mask, self._is_paid_as_judged(batch)
         expected = self.expected_rewards(batch) if as_judged else torch.zeros_like(batch.rewards)
-        penalty = batch.log_ratios
+        penalty = batch.log_ratios if self.kl_coef else 0.0
         if self._kl_is_dense(batch):  # KL at t is in the loss, so the reward at t has KL at t + 1
             penalty = torch.nn.functional.pad(kl.dense_at_sampling(batch)[:, 1:], (0, 1))
         rewards = batch.rewards - self.kl_coef * penalty
         if self.novelty:
             rewards -= self.novelty * advantages.bigram_log_counts(batch.actions)
-        values = self._values(expected, batch.sampled_hidden(self.policy.snapshot()))
+        values = self._values(expected, sampled_hidden(batch, self.policy.snapshot()))
         gae = advantages.gae(rewards, values, mask, self.gamma, self.gae_lambda)
         returns = (gae + values) * mask
         self._fit_value_unit((returns - expected)[mask], as_judged)

@@ -9,7 +9,8 @@ from pydantic import Field
 from collab_rlhf.agents.trained_parts import Adapters, Everything, TopBlocks
 from collab_rlhf.devices import Precision
 from collab_rlhf.errors import InputError
-from collab_rlhf.models.loading import ModelName
+from collab_rlhf.models.loading import ModelName, load_config
+from collab_rlhf.models.quantization import is_quantized
 from collab_rlhf.settings import (
     Checked,
     Count,
@@ -29,6 +30,7 @@ class PolicySettings(Checked):
     # Counted from the top. By default 2, or with LoRA all.
     train_blocks: Count | Literal["all", "everything"] | None = None
     lora_rank: NonNegativeInt = 0
+    load_in_4bit: bool = False  # the frozen model, under LoRA
     gradient_checkpointing: bool = False
     temperature: Positive = 1.0
     top_k: Count | None = None
@@ -40,11 +42,16 @@ class PolicySettings(Checked):
             raise InputError("LoRA adapts blocks: give train_blocks a number, or 'all'.")
 
     def part_of(self, model: str) -> TopBlocks:
+        in_4bit = self.load_in_4bit or is_quantized(load_config(model))
+        if in_4bit and not self.lora_rank:
+            raise InputError("Weights in 4 bits cannot be trained. Give a lora_rank, such as 16.")
         blocks = self.train_blocks or ("all" if self.lora_rank else 2)
         if blocks == "everything":
             return Everything(model)
         count = None if blocks == "all" else blocks
-        return Adapters(model, count, self.lora_rank) if self.lora_rank else TopBlocks(model, count)
+        if self.lora_rank:
+            return Adapters(model, count, self.lora_rank, in_4bit)
+        return TopBlocks(model, count)
 
 
 @dataclass(eq=False)
@@ -93,7 +100,8 @@ class PPOSettings(AgentSettings):
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 0.95
     vf_coef: NonNegative = 0.1
-    # The critic asks the reward's local models about every such prefix. 0 asks about none.
+    # The critic asks the reward's local models about prefixes this many tokens apart, and further
+    # apart after 32 tokens. 0 asks about none.
     judge_prefixes: NonNegativeInt = 0
     # The price of a bigram that a rollout repeats, which keeps responses unlike one another.
     novelty: NonNegative = 0.0

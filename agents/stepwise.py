@@ -6,6 +6,7 @@ from torch import Tensor
 from collab_rlhf.envs.spaces import TextSpec
 from collab_rlhf.models.backbone import Backbone
 from collab_rlhf.sampling.decoding import Decoding, start_decoding
+from collab_rlhf.sampling.shared import SharedDecoding
 from collab_rlhf.tokens import PAD, longest
 
 
@@ -32,7 +33,7 @@ class Follower:
 
     def __init__(self, backbone: Backbone, text: TextSpec) -> None:
         self.backbone, self.text = backbone, text
-        self._decoding: Decoding | None = None
+        self._decoding: Decoding | SharedDecoding | None = None
         self._seen = torch.empty(0)
 
     @torch.no_grad()

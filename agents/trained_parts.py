@@ -1,27 +1,34 @@
 """Which of a model's weights are trained: its top blocks, adapters on them, or everything."""
 
+import functools
 import logging
 import statistics
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from collab_rlhf.devices import spare_memory
+from collab_rlhf.errors import InputError
 from collab_rlhf.models import adapters, loading
-from collab_rlhf.models.backbone import Backbone, find_blocks
+from collab_rlhf.models.backbone import Backbone, every_block, find_blocks
+from collab_rlhf.models.quantization import dense
+from collab_rlhf.models.speedups import lora
+from collab_rlhf.models.speedups.attention import use_own_attention
 from collab_rlhf.models.speedups.kinds import Speedup
 from collab_rlhf.models.speedups.layers import (
-    FrozenLinear,
-    for_inference,
     rebuilt,
-    stack_of,
-    use_own_attention,
 )
 from collab_rlhf.models.speedups.shortcuts import recomputed
 
+if TYPE_CHECKING:
+    from collab_rlhf.agents.sharding import Shards
+
+Weights = dict[str, Tensor]
+
+MAX_MERGED_SHARE = 0.3  # of the memory that is left
 # Adam's rate over the size of a typical weight, for one block of GPT-2's width.
 RELATIVE_RATE, RELATIVE_WIDTH = 2.3e-3, 768
 
@@ -30,7 +37,9 @@ log = logging.getLogger(__name__)
 
 def _suited_rate(blocks: list[nn.Module], width: int) -> float:
     """Adam moves every weight by about its rate, so small weights, and many, need a low one."""
-    matrices = (p.detach() for block in blocks for p in block.parameters() if p.ndim > 1)
+    matrices = (
+        dense(p).detach().float() for block in blocks for p in block.parameters() if p.ndim > 1
+    )
     size = statistics.median(float(m.square().mean().sqrt()) for m in matrices)
     return RELATIVE_RATE * size * (RELATIVE_WIDTH / width / len(blocks)) ** 0.5
 
@@ -66,24 +75,54 @@ class TopBlocks:
         self.revision = loading.revision(name)
         self.blocks = _top_blocks(list(find_blocks(model)), count)
         self.rate = _suited_rate(self.blocks, self.width)
-        self.module = loading.unmapped(self._trainable(model))
+        self.module = self._trainable(model)
+        self.shards: Shards | None = None
 
     def _trainable(self, model: Any) -> nn.Module:
         return nn.ModuleList(self.blocks).requires_grad_(True)
 
+    def _all_blocks(self) -> list[nn.Module]:
+        return self.blocks
+
+    def place(self, head: nn.Module, device: torch.device, sharded: bool) -> "Shards | None":
+        """From the checkpoint's file to fp32 on the device, with the value `head`."""
+        if sharded:
+            from collab_rlhf.agents.sharding import Shards  # which takes a second to import
+
+            self.shards = Shards(self.module, self._all_blocks(), head, device)
+        else:
+            for weight in (*self.module.parameters(), *head.parameters()):
+                weight.data = weight.data.to(device, torch.float32, copy=True)
+        for layer in self.module.modules():
+            for name, buffer in layer.named_buffers(recurse=False):
+                setattr(layer, name, buffer.to(device, copy=True))
+        return self.shards
+
     def _match(self, base: Backbone) -> None:
         if Speedup.PACKING not in base.speedups:
             use_own_attention(self.module, False)
+        if self.shards and (Speedup.PADDING not in base.speedups or base.rope_switch):
+            raise InputError(
+                f"{self.name!r} takes a pass for each length of prompt, so processes that shard it "
+                "could not keep in step. Launch without FSDP."
+            )
+
+    def _learning(self, block: nn.Module, checkpointing: bool) -> nn.Module:
+        view = recomputed(block) if checkpointing else block
+        return self.shards.gathering(block, view) if self.shards else view
+
+    def _whole(self, module: nn.Module) -> nn.Module:
+        return self.shards.whole(module) if self.shards else module
 
     def trained(self, base: Backbone, checkpointing: bool) -> Backbone:
         self._match(base)
-        return base.with_top(list(map(recomputed, self.blocks)) if checkpointing else self.blocks)
+        return base.with_top([self._learning(block, checkpointing) for block in self.blocks])
 
     def reference(self, base: Backbone) -> Backbone:
         return base.with_top(base.blocks[-len(self.blocks) :])
 
     def snapshot(self, base: Backbone) -> Backbone:
-        return base.with_top([base.frozen(block) for block in self.blocks])
+        return base.with_top([base.frozen(self._whole(block)) for block in self.blocks])
 
     def _base_model(self) -> Any:
         loading.require_revision(self.name, self.revision)
@@ -92,17 +131,17 @@ class TopBlocks:
     def _top_of(self, model: Any) -> nn.ModuleList:
         return nn.ModuleList(list(find_blocks(model))[-len(self.blocks) :])
 
-    def plain_model(self) -> Any:
+    def plain_model(self, weights: Weights | None = None) -> Any:
         model = self._base_model()
-        self._top_of(model).load_state_dict(self.module.state_dict())
+        self._top_of(model).load_state_dict(weights or self.module.state_dict())
         return model
 
 
 class Adapters(TopBlocks):
-    """LoRA on every linear layer of the top blocks."""
+    """LoRA on every linear layer of the top blocks. It holds no weight but the adapters'."""
 
-    def __init__(self, name: str, count: int | None, rank: int) -> None:
-        self.rank = rank
+    def __init__(self, name: str, count: int | None, rank: int, in_4bit: bool) -> None:
+        self.rank, self.in_4bit = rank, in_4bit
         super().__init__(name, count)
         self.rate *= (self.width / rank) ** 0.5  # for as large a step as the whole matrix takes
 
@@ -130,46 +169,48 @@ class Adapters(TopBlocks):
 
         peft.inject_adapter_in_model(self._config(model), model)
         top = nn.ModuleList(self.blocks)
-        # As such buffers, frozen weights move with the policy, but are never optimised or saved.
         for layer in top.modules():
             for name, weight in list(layer.named_parameters(recurse=False)):
                 if not weight.requires_grad:
-                    delattr(layer, name)
-                    layer.register_buffer(name, weight.detach().clone(), persistent=False)
+                    layer.register_parameter(name, None)
         return top
 
-    def _adapted(self) -> Iterable[Any]:
-        return (layer for layer in self.module.modules() if hasattr(layer, "lora_A"))
+    def place(self, head: nn.Module, device: torch.device, sharded: bool) -> "Shards | None":
+        if sharded:
+            log.warning("Nothing is sharded: adapters are small, and each process generates.")
+        return super().place(head, device, False)
+
+    def _on(self, base: Backbone, change: lora.Change) -> list[nn.Module]:
+        pairs = zip(base.blocks[-len(self.blocks) :], self.blocks, strict=True)
+        return [lora.with_adapters(frozen, ours, change) for frozen, ours in pairs]
 
     def trained(self, base: Backbone, checkpointing: bool) -> Backbone:
-        for layer in self._adapted() if Speedup.PACKING in base.speedups else ():
-            layer.base_layer.to(base.compute.dtype)
-        return super().trained(base, checkpointing)
+        blocks = self._on(base, lora.adapted)
+        return base.with_top([self._learning(block, checkpointing) for block in blocks])
 
-    @torch.no_grad()
     def snapshot(self, base: Backbone) -> Backbone:
-        """Merged, so that generation pays nothing for the adapters."""
-        if Speedup.PACKING not in base.speedups:
-            return base.with_top(self.blocks)
+        """Merged, if another copy of these blocks is easily held."""
+        size = lora.frozen_bytes(nn.ModuleList(base.blocks[-len(self.blocks) :]))
+        merge = size <= MAX_MERGED_SHARE * spare_memory(base.compute.device)
+        change = functools.partial(lora.as_it_is_now, compute=base.compute, merge=merge)
+        return base.with_top(self._on(base, change))
 
-        def merged(layer: Any) -> nn.Module | None:
-            if not hasattr(layer, "lora_A"):
-                return None
-            weight = layer.base_layer.weight + layer.get_delta_weight("default")
-            weight = weight.T if layer.fan_in_fan_out else weight
-            return FrozenLinear(weight, layer.base_layer.bias, base.compute)
-
-        return base.with_top([for_inference(rebuilt(b, merged), base.compute) for b in self.blocks])
+    def _base_model(self) -> Any:
+        if not self.in_4bit:
+            return super()._base_model()
+        loading.require_revision(self.name, self.revision)
+        model_class = loading.language_model_class(self.name)
+        return loading.load_stored(self.name, model_class, in_4bit=True).dequantize().float()
 
     def peft_model(self) -> Any:
         import peft
 
         model = self._base_model()
-        adapted = peft.get_peft_model(model, self._config(model))
-        adapted.active_peft_config.base_model_name_or_path = self.name
+        wrapped = peft.get_peft_model(model, self._config(model))
+        wrapped.active_peft_config.base_model_name_or_path = self.name
         top = self._top_of(model)
         top.load_state_dict(top.state_dict() | self.module.state_dict())
-        return adapted.eval()
+        return wrapped.eval()
 
     def adapter(self) -> Any:
         """With any adapter that the run began from, so that it applies to a plain model."""
@@ -178,7 +219,7 @@ class Adapters(TopBlocks):
         first = loading.load_adapted(self.name, loading.language_model_class(self.name), "first")
         return adapters.stacked(first, self.peft_model())
 
-    def plain_model(self) -> Any:
+    def plain_model(self, weights: Weights | None = None) -> Any:
         return self.peft_model().merge_and_unload()
 
 
@@ -194,20 +235,21 @@ class Everything(TopBlocks):
     def _trainable(self, model: Any) -> nn.Module:
         return model.requires_grad_(True)
 
+    def _all_blocks(self) -> list[nn.Module]:
+        return every_block(self.module)
+
     def trained(self, base: Backbone, checkpointing: bool) -> Backbone:
         self._match(base)
-        view = base.with_every_weight_of(self.module, frozen=False)
-        if checkpointing:
-            view.encoder, view.decoder = (
-                stack and rebuilt(stack, {b: recomputed(b) for b in stack_of(stack)}.get)
-                for stack in (view.encoder, view.decoder)
-            )
-        return view
+        blocks = {block: self._learning(block, checkpointing) for block in self._all_blocks()}
+        return base.with_every_weight_of(rebuilt(self.module, blocks.get), frozen=False)
 
     def snapshot(self, base: Backbone) -> Backbone:
-        return base.with_every_weight_of(self.module, frozen=True)
+        # A block at a time, so that no process holds them all in fp32.
+        blocks = {block: base.frozen(self._whole(block)) for block in self._all_blocks()}
+        model = self._whole(rebuilt(self.module, blocks.get))
+        return base.with_every_weight_of(model, frozen=True)
 
-    def plain_model(self) -> Any:
+    def plain_model(self, weights: Weights | None = None) -> Any:
         model = self._base_model()
-        model.load_state_dict(self.module.state_dict())
+        model.load_state_dict(weights or self.module.state_dict())
         return model

@@ -1,15 +1,19 @@
 """Where a model runs, and in what precision."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Literal, get_args
+from pathlib import Path
+from typing import Literal, TypeVar, get_args
 
+import psutil
 import torch
 
 from collab_rlhf import processes
 from collab_rlhf.errors import CollabError, InputError, is_out_of_memory, unknown
 
+T = TypeVar("T")
 Precision = Literal["auto", "bf16", "fp32"]
 
 # Narrower models spend their time outside matrix products, so bf16 would only add rounding.
@@ -43,6 +47,36 @@ def memory_advice(doing: str, advice: str) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise CollabError(f"Out of memory while {doing}. {advice}") from error
+
+
+def spare_memory(device: torch.device) -> int:
+    """The bytes that this process may still take. Other programs are not counted, so that the
+    sizes that follow from it, and with them a run's random draws, do not change from day to day.
+    """
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        return total - torch.cuda.memory_allocated(device)
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - psutil.Process().memory_info().rss
+
+
+def how_many_fit(device: torch.device, bytes_each: float, reserved: int = 0) -> int:
+    """A power of two, and at least 1, with a margin."""
+    count = max(1, int(0.8 * (spare_memory(device) - reserved) / bytes_each))
+    return 1 << count.bit_length() - 1
+
+
+def halving(size: int, attempt: Callable[[int], T]) -> T:
+    """`attempt(size)`, with half the size each time that it runs out of memory."""
+    while True:
+        try:
+            return attempt(size)
+        except (MemoryError, RuntimeError) as error:
+            if size == 1 or not is_out_of_memory(error):
+                raise
+        size //= 2
 
 
 def has_bf16(device: torch.device) -> bool:

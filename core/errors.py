@@ -16,6 +16,10 @@ class JudgeError(CollabError, RuntimeError):
     """A judge keeps failing, so its reward cannot be trusted."""
 
 
+class LostProcess(CollabError, RuntimeError):
+    """Another process of the launch has stopped answering."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal asked training to stop. The one argument is its number."""
 

@@ -7,12 +7,15 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from collab_rlhf.errors import CollabError
+from collab_rlhf.errors import CollabError, LostProcess
 
 T = TypeVar("T")
+
+LOST = re.compile(r"gloo/transport|NCCL (error|communicator was aborted)")
 
 
 @functools.cache
@@ -40,6 +43,11 @@ def index() -> int:
 def is_main() -> bool:
     """The one process that writes files and prints."""
     return index() == 0
+
+
+def are_sharded() -> bool:
+    """Whether the launch asked for FSDP."""
+    return count() > 1 and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
 def own_share(items: Sequence[T]) -> Sequence[T]:
@@ -78,6 +86,18 @@ def copy_from_main(weights: Iterable[Any]) -> None:
 def wait() -> None:
     """Until every process has come this far."""
     gathered([])
+
+
+@contextlib.contextmanager
+def staying_in_touch() -> Iterator[None]:
+    """Turn a failed exchange with the other processes into an error that says so."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not _state() or isinstance(error, CollabError) or not LOST.search(str(error)):
+            raise
+        cause = re.sub(r"\[\S+:\d+\] |\. This is typically.*", "", str(error).partition("\n")[0])
+        raise LostProcess(f"Another process has stopped, or cannot be reached. {cause}.") from error
 
 
 @contextlib.contextmanager

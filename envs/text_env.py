@@ -57,6 +57,7 @@ class TextEnv(gym.Env[np.ndarray, int]):
         self.reset_options: dict[str, Any] = {}
         self.episode: Episode | None = None
         self.steps = 0  # taken in it
+        self.in_4bit = False  # as its agent holds the model, which then is not loaded a second time
 
     def draw(self, random: np.random.Generator, split: str = "train") -> Prompt:
         prompts = self.prompts.split(split)

@@ -31,7 +31,7 @@ class TypicalResponses:
         if env.text.max_turns > 1 or env.make_turn_env:  # its replies may differ another time
             return list(map(env.codec.sample, self._played(prompts)))
         episodes = [episode for prompt in prompts for episode in env.start(prompt)]
-        key = [env.text, [episode.prompt.ids for episode in episodes]]
+        key = [env.text, env.in_4bit, [episode.prompt.ids for episode in episodes]]
         kept = files.cached(
             "typical-tokens", key, lambda: [e.actions for e in self._played(prompts)]
         )
@@ -42,7 +42,8 @@ class TypicalResponses:
 
     def _played(self, prompts: list[Prompt]) -> list[Episode]:
         model, sampling = self.env.text.model, self.env.text.sampling()
-        backbone = load_backbone(model, loading.compute_for(model, self.device, "auto"))
+        compute = loading.compute_for(model, self.device, "auto")
+        backbone = load_backbone(model, compute, in_4bit=self.env.in_4bit)
         generator = torch.Generator(backbone.compute.device).manual_seed(SEED)
         batches = (prompts[start : start + BATCH] for start in range(0, COUNT, BATCH))
         played = (self.env.play(own, Sampler(backbone, sampling, generator)) for own in batches)

@@ -1,7 +1,7 @@
 """What a judge makes of a response while it is being written, token by token."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from collab_rlhf.rewards.judge import Judge, Part, Sample
 from collab_rlhf.rewards.supervision import verdicts_of
+
+EVENLY_SPACED = 32  # tokens
 
 
 def mean_scores(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float]:
@@ -20,13 +22,23 @@ def mean_scores(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float]:
     return {name: fmean(own or [0.0]) for name, own in scores.items()}
 
 
+def asked_prefixes(length: int, every: int) -> Iterator[int]:
+    """Their lengths. The gap grows with them, so that a judge reads a fixed multiple of a response,
+    and not its square.
+    """
+    count = every
+    while count < length:
+        yield count
+        count += max(every, count * every // EVENLY_SPACED)
+
+
 def prefix_scores(
     judge: Judge, samples: Sequence[Sample], parts: Sequence[Part], every: int, typical: float
 ) -> np.ndarray:
     """[samples, tokens]: the score to expect before each token, in the judge's own units.
 
-    A verdict's spans give that for nothing. Without them a local model is asked about every
-    `every`th prefix. Any other judge, which may charge for a call, is expected to be `typical`.
+    A verdict's spans give that for nothing. Without them a local model is asked about some
+    prefixes. Any other judge, which may charge for a call, is expected to be `typical`.
     """
     scores = np.full((len(samples), max(len(sample.tokens) for sample in samples)), typical)
     asked: list[tuple[int, int]] = []
@@ -38,7 +50,7 @@ def prefix_scores(
             sums = np.cumsum([0, *(values - typical / len(values))])
             scores[row, :length] += sums[np.searchsorted(ends, written, "right") * (written > 0)]
         elif every and judge.reads_prefixes and part.weight and part.score is not None:
-            asked += [(row, count) for count in range(every, length, every)]
+            asked += [(row, count) for count in asked_prefixes(length, every)]
     verdicts = verdicts_of(judge.judge, [_prefix(samples[row], count) for row, count in asked])
     for (row, count), verdict in zip(asked, verdicts, strict=True):
         if verdict.score is not None:

@@ -10,8 +10,10 @@ import tiny
 import torch
 from hypothesis import settings
 
-from collab_rlhf.agents import TextPPO
+from collab_rlhf.agents import TextPPO, micro_batches
 from collab_rlhf.experiments.cli import main
+from collab_rlhf.models.speedups import tree
+from collab_rlhf.sampling import generation, shared
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -131,3 +133,17 @@ def cli(capsys):
         return printed.err if status else printed.out
 
     return run
+
+
+@pytest.fixture
+def small_scale(monkeypatch):
+    """A dozen tokens then take the paths that a thousand do."""
+    monkeypatch.setattr(tree, "BLOCK", 3)
+    monkeypatch.setattr(tree, "MIN_PRODUCTS_LENGTH", 1)
+    monkeypatch.setattr(shared, "MIN_SPARED", 1)
+    monkeypatch.setattr(shared, "READ_AT_ONCE", 2)
+    monkeypatch.setattr(generation, "SYNC_EVERY", 4)
+    monkeypatch.setattr(generation, "MIN_STATIC_ROWS", 2)
+    for device in ("cpu", "cuda"):
+        monkeypatch.setitem(shared.GROWTH, device, 6)
+        monkeypatch.setitem(micro_batches.MIN_SPARED, device, 1)

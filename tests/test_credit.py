@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from collab_rlhf import InputError
 from collab_rlhf.agents import advantages, kl
+from collab_rlhf.agents.batch import MicroBatch
 from collab_rlhf.episode import Prompt
 from collab_rlhf.rewards import Classifier, Committee, Constraint, Fluency, Repetition, Sample
+from collab_rlhf.rewards.prefixes import asked_prefixes
 
 
 def per_token(prompts, responses, tokens):
@@ -108,10 +110,10 @@ def test_step_means_and_repeated_bigrams_by_hand():
 @pytest.mark.parametrize("blocks", [2, "everything"])
 def test_the_dense_kl_and_its_gradient_are_the_whole_vocabularys(make_agent, blocks):
     options = {"train_blocks": blocks, "temperature": 0.8}
-    agent = make_agent(softmax_samples=2048, dense_kl=True, policy_kwargs=options).learn(100)
+    agent = make_agent(softmax_samples=2048, dense_kl=True, policy_kwargs=options).learn(300)
     agent.collect(agent._init_callback(None))
     batch, views, sampling = agent.batch, agent.policy.views, agent.policy.sampling
-    micro = next(batch.split())
+    micro = MicroBatch(batch, torch.arange(len(batch.actions)))
     hidden, real = micro.hidden(views.trained), (micro.actions >= 0).nonzero(as_tuple=True)
     ours, theirs = (
         view.head.logits(states[real], real[1], sampling).log_softmax(-1)
@@ -163,3 +165,11 @@ def test_constraints(constraint, value, obeys, breaks):
 def test_an_unknown_constraint_lists_the_known():
     with pytest.raises(InputError, match="no_commas"):
         Constraint()(["p"], ["r"], constraint=["rhymes"], value=[""])
+
+
+@pytest.mark.parametrize("every", [1, 6])
+def test_judging_prefixes_costs_a_fixed_multiple_of_a_response(every):
+    assert list(asked_prefixes(33, every)) == list(range(every, 33, every))
+    for length in (480, 4800):
+        prefixes = list(asked_prefixes(length, every))
+        assert sum(prefixes) < (2 + 34 / every) * length and prefixes[-1] > 0.8 * length

@@ -1,19 +1,23 @@
-"""CUDA against the CPU. The models are built from a config, so nothing is downloaded."""
+"""CUDA against the CPU. Only the test that is marked `real` downloads a model."""
 
 import pytest
 import stable_baselines3 as sb3
 import tiny
 import torch
 from stable_baselines3.common.evaluation import evaluate_policy
+from test_agents import goods
 from test_generation import ENDING, PROMPTS, frozen
+from test_sharing import GROUPS, PARTS, WORDS, assert_plain, gradient, unshared
 
-from collab_rlhf.agents import PPO_SETTINGS, LMPolicy, TextPPO, with_kl
+from collab_rlhf.agents import GRPO, PPO_SETTINGS, LMPolicy, TextPPO, with_kl
 from collab_rlhf.experiments.cli import main
+from collab_rlhf.experiments.runs.folder import Run
 from collab_rlhf.models import loading
+from collab_rlhf.models.speedups.kinds import Speedup
 from collab_rlhf.models.verification import load_backbone
 from collab_rlhf.rewards import Classifier, Fluency, Relevance, Rubric
 from collab_rlhf.sampling.generation import generate, token_log_probs
-from collab_rlhf.tokens import PAD, padded
+from collab_rlhf.tokens import PAD, padded, unpadded
 
 pytestmark = pytest.mark.cuda
 
@@ -114,5 +118,45 @@ def test_every_turn_is_the_trained_policys(make_agent, make_env, model_of, famil
     agent = make_agent(env, device="cuda", cuda_graphs=cuda_graphs).learn(400)
     agent.collect(agent._init_callback(None))
     rows = torch.arange(16, device="cuda")
-    assert agent.policy.snapshot().resumes()
     assert agent.learner().accumulate_gradient(agent.batch, rows)["approx_kl"] < 1e-6
+
+
+@pytest.mark.usefixtures("small_scale")
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen"])
+def test_groups_share_their_prompt_as_the_cache_grows_and_rows_leave(model_of, family, cuda_graphs):
+    name = model_of(family)
+    backbone = load_backbone(name, loading.compute_for(name, "cuda", "fp32"))
+    assert Speedup.SHARING in backbone.speedups
+    written = generate(backbone, padded(GROUPS, left=True), 24, ENDING, cuda_graphs=cuda_graphs)
+    assert_plain(name, GROUPS, unpadded(written.responses), written.log_probs.cpu())
+
+
+@pytest.mark.usefixtures("small_scale")
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.2)])
+@pytest.mark.parametrize("part", PARTS)
+def test_a_trees_gradient_is_that_of_whole_rows(
+    make_agent, make_env, model_of, part, precision, tolerance
+):
+    env = make_env(model=model_of("qwen"), prompts=WORDS, eval_prompts=["the"], device="cuda")
+    options = PARTS[part] | {"precision": precision}
+    agent = make_agent(env, GRPO, policy_kwargs=options, device="cuda", n_episodes=32).learn(200)
+    agent._micro_batch_tokens = 20
+    ours, expected = gradient(agent)[0], gradient(unshared(agent))[0]
+    assert (ours - expected).norm() < tolerance * expected.norm()
+
+
+def test_a_4bit_base_learns(make_agent, make_env, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    env = make_env(model=tiny.save_language_model(tmp_path / "model", "llama", hidden_size=64))
+    options = {"lora_rank": 4, "load_in_4bit": True}
+    agent = make_agent(env, GRPO, policy_kwargs=options, device="cuda", learning_rate=0.02)
+    at_first = goods(agent.learn(1))
+    assert goods(agent.learn(900)) > at_first + 0.5
+
+
+@pytest.mark.real
+def test_the_score_of_reviews_rises(cli):
+    cli("train --task reviews --device cuda --steps 20000 --eval-every 20000 --out run")
+    first, *_, last = Run.open("run").evaluations()
+    assert last["score"] > first["score"] + 0.3

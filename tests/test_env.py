@@ -66,7 +66,7 @@ def test_a_copy_gives_the_same_rewards(make_env, classifier, clone):
 def test_many_environments_load_a_model_once(env_arguments, tmp_path, monkeypatch):
     loads, load = [], loading.load_plain
     monkeypatch.setattr(
-        loading, "load_plain", lambda name, *a: loads.append(name) or load(name, *a)
+        loading, "load_plain", lambda n, *a, **k: loads.append(n) or load(n, *a, **k)
     )
     judge = tiny.save_classifier(tmp_path / "judge")
     envs = make_vec_env("CollabRLHF-v0", 3, env_kwargs=env_arguments | {"reward": judge})

@@ -10,7 +10,7 @@ from test_generation import ENDING, PROMPTS, frozen, seeded
 from collab_rlhf import InputError
 from collab_rlhf.agents.batch import Batch
 from collab_rlhf.models.head import Sampling
-from collab_rlhf.models.speedups import layers
+from collab_rlhf.models.speedups import attention as attention_module
 from collab_rlhf.models.speedups.kinds import Speedup
 from collab_rlhf.sampling.generation import generate, token_log_probs
 from collab_rlhf.tokens import padded, unpadded
@@ -107,10 +107,10 @@ def test_it_trains_and_what_it_samples_is_what_it_exports(
 def test_a_faulty_speed_up_is_dropped_with_a_note(
     make_agent, make_env, tmp_path, monkeypatch, caplog, fault
 ):
-    attention = layers.AttentionInterface._global_mapping[layers.ATTENTION]
+    attention = attention_module.AttentionInterface._global_mapping[attention_module.ATTENTION]
     monkeypatch.setitem(
-        layers.AttentionInterface._global_mapping,
-        layers.ATTENTION,
+        attention_module.AttentionInterface._global_mapping,
+        attention_module.ATTENTION,
         lambda *args, **kwargs: (fault(attention(*args, **kwargs)[0]), None),
     )
     name, model = families.save(tmp_path / "model", "llama")

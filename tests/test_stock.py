@@ -8,8 +8,14 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from collab_rlhf.agents import A2C_SETTINGS, PPO_SETTINGS, LMPolicy, MetricsCallback, with_kl
-from collab_rlhf.sampling.decoding import Decoding
+from collab_rlhf.agents import (
+    A2C_SETTINGS,
+    PPO_SETTINGS,
+    LMPolicy,
+    MetricsCallback,
+    stepwise,
+    with_kl,
+)
 
 SMALL = {"n_steps": 24, "learning_rate": 3e-3, "seed": 0, "device": "cpu"}
 
@@ -83,8 +89,10 @@ def test_a_longer_neighbour_changes_nothing(make_env, model_of, family):
 
 
 def test_a_response_reads_its_prompt_once(make_env, task, monkeypatch):
-    starts, start = [], Decoding.__init__
-    monkeypatch.setattr(Decoding, "__init__", lambda *a, **k: starts.append(1) or start(*a, **k))
+    starts, start = [], stepwise.start_decoding
+    monkeypatch.setattr(
+        stepwise, "start_decoding", lambda *a, **k: starts.append(1) or start(*a, **k)
+    )
     env = make_env(task=task, max_new_tokens=4)
     evaluate_policy(ppo(env), env, 3, warn=False)
     assert len(starts) == 3

@@ -14,14 +14,15 @@ from collab_rlhf.experiments.cli import main
 from collab_rlhf.rewards import Committee
 
 
-def one_update(algorithm, model):
+def one_update(algorithm, model, micro_batch_size=None, **policy):
     """Plain gradient descent, so that a gradient of the wrong size shows in the weights."""
     env = gym.make(
         "CollabRLHF-v0", model=model, prompts=tiny.PROMPTS, reward=length, max_new_tokens=6
     )
     options = {"n_episodes": 16, "batch_size": 16, "learning_rate": 0.1, "max_grad_norm": 1e3}
     options |= {"novelty": 0.5} if algorithm is TextPPO else {}
-    sgd = {"optimizer_class": torch.optim.SGD}
+    options["micro_batch_size"] = micro_batch_size
+    sgd = {"optimizer_class": torch.optim.SGD} | policy
     return algorithm("LMPolicy", env, policy_kwargs=sgd, seed=0, device="cpu", **options).learn(1)
 
 

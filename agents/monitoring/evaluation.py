@@ -18,7 +18,7 @@ from collab_rlhf.models.backbone import Backbone
 from collab_rlhf.rewards import Sample
 from collab_rlhf.sampling.sampler import Sampler
 
-BATCH = 64
+BATCH = {"cpu": 64, "cuda": 256}
 
 
 @dataclass
@@ -82,8 +82,8 @@ def evaluate(
     respond = respond or sampled(policy, reference or policy, env)
     factors = env.task.factors(str(device))
     with processes.failing_together():
-        starts = range(0, len(own), BATCH)
-        batches = [respond([prompts[i] for i in own[at : at + BATCH]], generator) for at in starts]
+        starts = range(0, len(own), size := BATCH[device.type])
+        batches = [respond([prompts[i] for i in own[at : at + size]], generator) for at in starts]
         played = [episode for batch, _ in batches for episode in batch]
         samples = list(map(env.codec.sample, played))
         values: dict[str, Any] = performance(factors, samples) if factors else {}

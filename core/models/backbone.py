@@ -9,19 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from collab_rlhf.devices import Compute
-from collab_rlhf.models import loading
+from collab_rlhf.models import loading, quantization
 from collab_rlhf.models.head import Head, TrainedHead
+from collab_rlhf.models.speedups.attention import Attend, use_own_attention
+from collab_rlhf.models.speedups.fusions import (
+    with_fused_norms,
+    with_joined_layers,
+    with_narrow_rotary,
+)
 from collab_rlhf.models.speedups.kinds import Speedup
 from collab_rlhf.models.speedups.layers import (
     for_inference,
+    placed,
     rebuilt,
     stack_of,
-    use_own_attention,
     with_fused_gelu,
 )
 from collab_rlhf.models.speedups.shortcuts import Shortcuts
+from collab_rlhf.models.speedups.tree import MIN_PRODUCTS_LENGTH, KeysAndValues, PrefixTree, Stem
 from collab_rlhf.tokens import PAD, longest
 
+MAX_SHARE_FOR_A_TREE = 0.85  # of a short batch's tokens; with more, gathering them does not pay
 SOFTCAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
@@ -29,6 +37,12 @@ def find_blocks(model: Any) -> nn.ModuleList:
     """The stack of transformer blocks that writes the response."""
     decoder = model.get_decoder()
     return stack_of(model if decoder is model.get_output_embeddings() else decoder)
+
+
+def every_block(model: Any) -> list[nn.Module]:
+    """Those, after an encoder's."""
+    encoder = stack_of(model.get_encoder()) if model.config.is_encoder_decoder else ()
+    return [*encoder, *find_blocks(model)]
 
 
 def start_token(model: Any) -> int:
@@ -74,12 +88,10 @@ class Backbone:
     blocks: list[nn.Module]
     # The shortcuts that are sound under so many trained blocks.
     shortcuts_for: Callable[[int], Speedup]
-    # Whether decoding can go on from the cache of an earlier turn.
-    resumes: Callable[[], bool]
 
     def __init__(self, model: Any, decoder: nn.Module, vocabulary: int, filler: int) -> None:
-        """Plain, on the CPU, and with no head yet. The token `filler` stands in for padding."""
-        self.compute = Compute(torch.device("cpu"), torch.float32)
+        """Plain, and with no head yet. The token `filler` stands in for padding."""
+        self.compute = Compute(model.device, torch.float32)
         self.config, self.speedups, self.shortcuts = model.config, Speedup(0), Shortcuts()
         self.encoder: Any = model.get_encoder() if model.config.is_encoder_decoder else None
         self.decoder = decoder
@@ -89,6 +101,7 @@ class Backbone:
         text_config = self.config.get_text_config(decoder=True)
         self.softcap = next(filter(None, (getattr(text_config, n, 0) for n in SOFTCAP_NAMES)), None)
         self.logit_scale = 1.0
+        self.width: int = model.get_output_embeddings().weight.shape[1]
 
     @torch.no_grad()
     def measure_logit_scale(self, model: Any, hidden: Tensor, logits: Tensor) -> None:
@@ -114,21 +127,28 @@ class Backbone:
         view.compute, view.speedups = compute, Speedup.PACKING if packed else Speedup(0)
         view.head = Head(*self._head_weights(model), self.softcap, compute)
         use_own_attention(model, packed)
+        quantization.multiply_in(model, compute.dtype)
         view.encoder, view.decoder = (
-            part and loading.unmapped(view.frozen(with_fused_gelu(part))).to(compute.device)
+            part and placed(view.frozen(with_fused_gelu(part)), compute, narrow=packed)
             for part in (self.encoder, self.decoder)
         )
+        if packed:
+            view.decoder = with_narrow_rotary(with_fused_norms(view.decoder), compute)
         view.blocks = list(stack_of(view.decoder))
         return view
 
     def frozen(self, module: nn.Module) -> nn.Module:
         """A view of a part of this model, packed if the model can be."""
-        return for_inference(module, self.compute) if Speedup.PACKING in self.speedups else module
+        if Speedup.PACKING not in self.speedups:
+            return module
+        if self.encoder is None:  # or its queries and keys would have different inputs
+            module = with_joined_layers(module, self.compute)
+        return for_inference(module, self.compute)
 
     def _head_weights(self, model: Any) -> tuple[Tensor, Tensor | None]:
         weight, bias = model.get_output_embeddings().weight[: self.vocabulary], _output_bias(model)
-        weight = weight if self.logit_scale == 1 else weight * self.logit_scale
-        return weight, None if bias is None else bias[: self.vocabulary]
+        weight = weight if self.logit_scale == 1 else weight.float() * self.logit_scale
+        return weight, None if bias is None else bias[: self.vocabulary].float()
 
     def with_every_weight_of(self, model: Any, *, frozen: bool) -> Self:
         """A view with no trunk: on `model`'s own weights or, if `frozen`, on a packed copy."""
@@ -144,7 +164,7 @@ class Backbone:
             with torch.no_grad():
                 view.head = Head(*weights(), self.softcap, self.compute)
         else:
-            view.head = TrainedHead(weights, self.softcap, self.compute)
+            view.head = TrainedHead(weights, self.vocabulary, self.softcap, self.compute)
         return view
 
     def with_top(self, top: list[nn.Module], allowed: Speedup | None = None) -> Self:
@@ -186,11 +206,64 @@ class Backbone:
         mask = prompts != PAD
         return self.encoder(input_ids=self.filled(prompts), attention_mask=mask)[0], mask
 
-    def hidden(self, prompts: Tensor, responses: Tensor, trunk: Tensor | None = None) -> Tensor:
+    def read(
+        self, tokens: Tensor, positions: Tensor, attend: Attend
+    ) -> tuple[Tensor, Tensor | None]:
+        """The decoder's states with `attend` for its attention, and the trunk's output."""
+        unused_mask = torch.empty((1, 1, 1, 1), device=tokens.device)  # or it would build one
+        try:
+            with self.compute.autocast():
+                states = self.decoder(
+                    input_ids=tokens,
+                    position_ids=positions,
+                    attention_mask=unused_mask,
+                    use_cache=False,
+                    attend=attend,
+                )[0]
+        finally:
+            trunk = self.shortcuts.finish()
+        return states, trunk
+
+    def read_tree(
+        self, tree: PrefixTree, tokens: Tensor, wanted: Tensor, trunk: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The same for a tree of `tokens`. Only the states at the `wanted` places are whole."""
+        self.shortcuts.replay = None if trunk is None else tree.packed(trunk)
+        self.shortcuts.read = torch.zeros_like(tree.rows, dtype=torch.bool)[None]
+        self.shortcuts.read[0, wanted] = True
+        attend = functools.partial(tree.attend, self.compute.dtype)
+        states, trunk = self.read(tree.packed(tokens), tree.positions[None], attend)
+        return states[0], trunk
+
+    def read_stem(self, tokens: Tensor, trunk: Tensor | None, parent: Stem | None) -> Stem:
+        """From one row of tokens, with no padding."""
+        tree, layers = PrefixTree(tokens, parent), KeysAndValues()
+        tree.layers = layers
+        self.read_tree(tree, tokens, tree.places[:, -1], trunk)
+        tree.layers = None  # a checkpointed block runs again
+        return Stem(tokens.shape[1], layers)
+
+    def hidden(
+        self,
+        prompts: Tensor,
+        responses: Tensor,
+        trunk: Tensor | None = None,
+        stem: Stem | None = None,
+    ) -> Tensor:
         """[batch, response length, width]: the state from which each response token is chosen.
 
-        `trunk` is the trunk's output from generating these rows.
+        `trunk` is the trunk's output from generating these rows. Every prompt goes on past `stem`.
         """
+        if Speedup.SHARING in self.speedups:
+            tokens = torch.cat([prompts, responses[:, :-1]], 1)
+            tree = PrefixTree(tokens, stem)
+            padded_size = len(tokens) * (longest(prompts) + responses.shape[1] - 1)
+            pays = tree.size <= MAX_SHARE_FOR_A_TREE * padded_size
+            if stem or pays or tree.longest >= MIN_PRODUCTS_LENGTH:
+                places = tree.places[:, prompts.shape[1] - 1 :]
+                states = self.read_tree(tree, tokens, places, trunk)[0].float()
+                # Indexing would add a shared state's gradients in an order that varies.
+                return states.index_select(0, places.flatten()).unflatten(0, places.shape)
         if (batches := self.batches(prompts, responses.shape[1] - 1)) is None:
             return self._hidden(prompts, responses, trunk)
         parts = [self._hidden_of_equals(prompts[rows], responses[rows]) for rows in batches]

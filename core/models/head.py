@@ -184,11 +184,12 @@ class TrainedHead(Head):
     def __init__(
         self,
         weights: Callable[[], tuple[Tensor, Tensor | None]],
+        vocabulary: int,
         softcap: float | None,
         compute: Compute,
     ) -> None:
         self.weights, self.softcap, self.compute = weights, softcap, compute
-        self.device, self.vocabulary = compute.device, len(weights()[0])
+        self.device, self.vocabulary = compute.device, vocabulary
 
     def _layer(self) -> Callable[[Tensor], Tensor]:
         (weight, bias), dtype = self.weights(), self.compute.dtype
@@ -229,7 +230,7 @@ def _ready(weight: Tensor, softcap: float | None, compute: Compute) -> Tensor:
     if softcap is None:
         # The softmax is the same, and GPT-2's logits move from −110 to near 0, where bf16 is ten
         # times finer.
-        weight = weight - weight.mean(0)
+        weight = weight - weight.mean(0, dtype=torch.float32)
     return weight.to(compute.device, compute.dtype)
 
 

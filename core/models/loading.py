@@ -17,16 +17,17 @@ from safetensors import SafetensorError
 from collab_rlhf.data import digests
 from collab_rlhf.devices import Compute, Precision
 from collab_rlhf.errors import InputError, first_line
-from collab_rlhf.models import adapters
-from collab_rlhf.models.speedups.layers import for_inference, use_own_attention, with_fused_gelu
+from collab_rlhf.models import adapters, quantization
+from collab_rlhf.models.speedups.attention import use_own_attention
+from collab_rlhf.models.speedups.layers import for_inference, placed, with_fused_gelu
 from collab_rlhf.models.speedups.shortcuts import first_position_only
 
 P = ParamSpec("P")
 T = TypeVar("T")
-M = TypeVar("M", bound=torch.nn.Module)
 
 ModelName = str | os.PathLike[str]
 
+CPU = torch.device("cpu")
 EVERY_MODEL = "*"
 MODEL_FILES = re.compile(
     r"(adapter_|pytorch_)?model.*\.(safetensors|bin|index\.json)|(adapter_|generation_)?config\.json"
@@ -236,7 +237,7 @@ def load_adapted(name: str, model_class: Any, adapter_name: str = "default", **o
 
 
 def load_plain(name: str, model_class: Any, *, new_head: bool = False, **options: Any) -> Any:
-    """A model of the caller's own, in fp32 on the CPU, with any adapter merged into it."""
+    """A model of the caller's own, with any adapter merged into it: by default, fp32 on the CPU."""
     if adapters.base_of(name):
         return adapters.merged(load_adapted(name, model_class, **options), name)
     options["use_kernels"] = False  # or on a GPU, Transformers fetches and runs code from the hub
@@ -244,7 +245,7 @@ def load_plain(name: str, model_class: Any, *, new_head: bool = False, **options
         options["revision"] = revision(name)
     with _no_loading_bars():
         model, report = _from_pretrained(
-            model_class, name, dtype=torch.float32, output_loading_info=True, **options
+            model_class, name, output_loading_info=True, **{"dtype": torch.float32} | options
         )
     if getattr(model.config, "rescale_every", 0):  # RWKV would rewrite its weights as it runs
         model.config.rescale_every = 0
@@ -263,15 +264,29 @@ def sped_up(model: Any) -> Any:
     return with_fused_gelu(model).eval()
 
 
+def load_stored(
+    name: str, model_class: Any, device: torch.device | None = None, *, in_4bit: bool = False
+) -> Any:
+    """In the checkpoint's own dtype, straight to the device. On a CPU, the file is only mapped."""
+    options: dict[str, Any] = {
+        "dtype": "auto",
+        "device_map": None if device in (None, CPU) else device,
+    }
+    if in_4bit or quantization.is_quantized(load_config(name)):
+        options |= quantization.loading_options(load_config(name)) | {"device_map": device or CPU}
+    if adapters.base_of(name):  # merging it into bf16 would round most of it away
+        if "quantization_config" in options:
+            raise InputError(f"Merge the adapter {name!r} into its base, to load that in 4 bits.")
+        options = {}
+    model = load_plain(name, model_class, **options)
+    quantization.multiply_in(model, torch.float32)
+    for buffer in model.buffers():
+        buffer.data = buffer.float() if buffer.is_floating_point() else buffer.data
+    return model
+
+
 def load_language_model(name: str) -> Any:
-    return sped_up(load_plain(name, language_model_class(name)))
-
-
-def unmapped(module: M) -> M:
-    """Copy the weights that it still reads from a checkpoint, which frees the whole file."""
-    for parameter in module.parameters():
-        parameter.data = parameter.data.clone()
-    return module
+    return sped_up(load_stored(name, language_model_class(name)))
 
 
 def ensure_pad_token(model: Any, name: str) -> None:
@@ -285,8 +300,8 @@ def ensure_pad_token(model: Any, name: str) -> None:
 @once_per_model
 def load_frozen(name: str, model_class: Any, compute: Compute) -> Any:
     """A shared model that is only ever run, never trained."""
-    model = sped_up(load_plain(name, model_class)).requires_grad_(False)
+    model = sped_up(load_stored(name, model_class, compute.device)).requires_grad_(False)
     ensure_pad_token(model, name)
-    model = unmapped(for_inference(model, compute)).to(compute.device)
+    model = placed(for_inference(model, compute), compute, narrow=False)
     classifies = model_class is transformers.AutoModelForSequenceClassification
     return first_position_only(model) if classifies else model

@@ -1,32 +1,23 @@
-"""Running a backbone one token at a time, with a key and value cache."""
+"""Running a backbone one token at a time, on Transformers' caches or with none."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import CacheLayerMixin
 
 from collab_rlhf.models.backbone import Backbone, positions_of
 from collab_rlhf.models.speedups.kinds import Speedup
 from collab_rlhf.sampling.caches import new_cache
+from collab_rlhf.sampling.graphs import Replayed
+from collab_rlhf.sampling.shared import Past, SharedDecoding
 from collab_rlhf.tokens import PAD, longest
 
 MAX_SHARE_TO_SKIP_PADDING = 0.8  # of real tokens; with more, gathering them does not pay
-# Those whose graphs are tested. Others may branch on a value, which a graph would freeze.
-GRAPHED_FAMILIES = ("gpt2", "gpt_neox", "llama", "qwen3", "t5")
-
-
-# For each layer, one row's keys and values: [tokens, heads, width].
-Past = list[tuple[Tensor, Tensor]]
-
-
-def past_lengths(pasts: Sequence[Past], rows: int) -> list[int]:
-    """The tokens that each row has read already."""
-    return [len(past[0][0]) for past in pasts] or [0] * rows
+# Those whose steps are known never to branch on a value, which a graph would freeze.
+GRAPHED_FAMILIES = ("gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "t5")
 
 
 class Decoding:
@@ -47,9 +38,10 @@ class Decoding:
         room: int,
         *,
         static: bool = False,
-        pasts: Sequence[Past] = (),
+        graphs: bool = False,
     ) -> None:
-        """Read `context`, left-padded, after each row's past, with room for `room` more tokens."""
+        """Read `context`, left-padded, with room for `room` more tokens."""
+        self._step = Replayed(self._read_one, graphs)
         self.backbone, self.static = backbone, static
         self.can_drop_rows = not static and Speedup.REORDERING in backbone.speedups
         self.cross_inputs: dict[str, Tensor] = {}
@@ -60,24 +52,15 @@ class Decoding:
             self.cross_inputs = {"encoder_hidden_states": encoded, "encoder_attention_mask": mask}
             context = context.new_full((len(context), 1), backbone.start_token)
 
-        real = context != PAD
-        known = context.new_tensor(past_lengths(pasts, len(context)))
-        earlier = torch.arange(int(known.max()), 0, -1, device=known.device) <= known[:, None]
-        self.length = earlier.shape[1] + context.shape[1]
-        self.mask = torch.nn.functional.pad(torch.cat([earlier, real], 1), (0, room), value=True)
+        real, self.length = context != PAD, context.shape[1]
+        self.mask = torch.nn.functional.pad(real, (0, room), value=True)
         self.cache: Any = new_cache(backbone.config, self.length + room, static=static)
-        for index, layer in enumerate(zip(*pasts, strict=True)):
-            keys, values = (
-                pad_sequence(list(rows), batch_first=True, padding_side="left").transpose(1, 2)
-                for rows in zip(*layer, strict=True)
-            )
-            self.cache.update(keys, values, index)
         layers = self.cache.layers
         # With no attention, a step has no use for the mask of earlier tokens.
         self.attends = not layers or any(isinstance(layer, CacheLayerMixin) for layer in layers)
         if encoded is not None:
             self.cache = EncoderDecoderCache(self.cache, DynamicCache())
-        positions = known[:, None] + positions_of(real)
+        positions = positions_of(real)
         if not static and real.float().mean() < MAX_SHARE_TO_SKIP_PADDING:
             backbone.shortcuts.real = real
         # Recurrent layers match the mask with the tokens from its end, so it stops where they do.
@@ -100,18 +83,13 @@ class Decoding:
         self.hidden = states[:, -1].float()
 
     def step(self, tokens: Tensor) -> None:
+        self._step(tokens)
+
+    def _read_one(self, tokens: Tensor) -> None:
         self.length += 1
         self.position += 1
         mask = self.mask if self.static else self.mask[:, : self.length]
         self._read(tokens[:, None], self.position, mask if self.attends else mask[:, -1:])
-
-    def past(self, row: int, length: int) -> Past:
-        """Of the row's first `length` tokens, with no padding."""
-        columns = self.mask[row].nonzero()[:length, 0]
-        return [
-            (layer.keys[row].transpose(0, 1)[columns], layer.values[row].transpose(0, 1)[columns])
-            for layer in self.cache.layers
-        ]
 
     def keep(self, rows: Tensor) -> None:
         """Go on with these rows alone. A row may be named more than once."""
@@ -129,37 +107,6 @@ def suits_a_graph(config: Any) -> bool:
     rotary = getattr(config, "rope_parameters", {}).get("rope_type")
     slides = any(new_cache(config, 1, static=True).is_sliding)
     return not slides and rotary not in ("dynamic", "longrope")
-
-
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """PyTorch's own is on whichever GPU was current at its first capture."""
-    return torch.cuda.Stream(device)
-
-
-class GraphedDecoding(Decoding):
-    """Static decoding whose step is captured once as a CUDA graph, then replayed."""
-
-    def __init__(
-        self, backbone: Backbone, context: Tensor, room: int, pasts: Sequence[Past] = ()
-    ) -> None:
-        super().__init__(backbone, context, room, static=True, pasts=pasts)
-        self.tokens: Tensor | None = None
-        self.graph: torch.cuda.CUDAGraph | None = None
-
-    def step(self, tokens: Tensor) -> None:
-        if self.tokens is None:  # kernels must have run once before a capture
-            self.tokens = tokens.clone()
-            super().step(self.tokens)
-            return
-        self.tokens.copy_(tokens)
-        if self.graph is None:
-            self.graph = torch.cuda.CUDAGraph()
-            stream = _capture_stream(tokens.device)
-            # Other threads, such as NCCL's, may go on calling CUDA.
-            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-                super().step(self.tokens)  # recorded, and not run
-        self.graph.replay()
 
 
 class UncachedDecoding(Decoding):
@@ -218,15 +165,15 @@ def start_decoding(
     static: bool = False,
     graphs: bool = False,
     pasts: Sequence[Past] = (),
-) -> Decoding:
+) -> Decoding | SharedDecoding:
     """The fastest way that is asked for, and that is sound for this model."""
     sound = backbone.speedups
+    graphs = graphs and Speedup.GRAPHS in sound
+    if Speedup.SHARING in sound:
+        return SharedDecoding(backbone, prompts, room, graphs=graphs, pasts=pasts)
     if Speedup.CACHE not in sound:
         return UncachedDecoding(backbone, prompts)
     if (batches := backbone.batches(prompts, room)) is not None:
         return SplitDecoding(backbone, prompts, room, batches)
-    if graphs and Speedup.GRAPHS in sound:
-        return GraphedDecoding(backbone, prompts, room, pasts)
-    return Decoding(
-        backbone, prompts, room, static=static and Speedup.STATIC_CACHE in sound, pasts=pasts
-    )
+    static = graphs or (static and Speedup.STATIC_CACHE in sound)
+    return Decoding(backbone, prompts, room, static=static, graphs=graphs)

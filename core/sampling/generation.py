@@ -9,13 +9,17 @@ from torch import Tensor
 from collab_rlhf.models.backbone import Backbone
 from collab_rlhf.models.head import Sampling, Support
 from collab_rlhf.models.speedups.kinds import Speedup
-from collab_rlhf.sampling.decoding import Decoding, Past, past_lengths, start_decoding
+from collab_rlhf.sampling.decoding import Decoding, start_decoding
+from collab_rlhf.sampling.shared import Past, SharedDecoding, past_lengths
 from collab_rlhf.tokens import PAD, longest
 
 # A GPU is asked only this often whether every row has ended, since the answer stalls it.
 SYNC_EVERY = 16
-# Rows leave a CPU's batch once this share of them has ended, since leaving copies the cache.
-DROP_SHARE = 0.2
+# Rows leave once this share of them has ended. That copies the cache, and a GPU needs a new graph.
+DROP_SHARE, STATIC_DROP_SHARE = 0.2, 0.4
+MIN_STATIC_ROWS = 16  # with fewer, a GPU's step is no shorter
+
+DRAW_BLOCK = 64
 
 Stops = Callable[[list[int]], bool]  # whether a response ends with these tokens
 
@@ -27,21 +31,33 @@ class Generation:
     prompts: Tensor
     responses: Tensor
     log_probs: Tensor
-    hidden: Tensor
+    hidden: Tensor | None
     support: Support | None
     trunk: Tensor | None
     pasts: dict[int, Past]  # by row, if they were asked for
 
 
-def draw(probs: Tensor, quantiles: Tensor) -> Tensor:
-    """Sample by the inverse distribution function: 20 times faster than `torch.multinomial`."""
+def _search(probs: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """The inverse distribution function, and how far into each pick its quantile fell."""
     cumulative = probs.cumsum(-1)
-    total = cumulative[:, -1:]
-    picks = torch.searchsorted(cumulative, quantiles * total, right=True)
-    picks = picks.clamp_(max=probs.shape[1] - 1)
+    total = cumulative[..., -1:]
+    picks = torch.searchsorted(cumulative, points := quantiles * total, right=True)
+    picks = picks.clamp_(max=probs.shape[-1] - 1)
     # Rounding can land on a token of no probability. The median token has some.
     median = torch.searchsorted(cumulative, total / 2)
-    return torch.where(probs.gather(1, picks) > 0, picks, median)
+    picks = torch.where(probs.gather(-1, picks) > 0, picks, median)
+    within = 1 - (cumulative.gather(-1, picks) - points) / probs.gather(-1, picks)
+    return picks, within.clamp_(0, 1)
+
+
+def draw(probs: Tensor, quantiles: Tensor) -> Tensor:
+    """A block of tokens, then a token in it: running sums are slow, so both are kept short."""
+    if rest := -probs.shape[1] % DRAW_BLOCK:
+        probs = torch.nn.functional.pad(probs, (0, rest))
+    blocks = probs.view(len(probs), -1, DRAW_BLOCK)
+    chosen, within = _search(blocks.sum(-1), quantiles)
+    rows = torch.arange(len(probs), device=probs.device)[:, None]
+    return chosen * DRAW_BLOCK + _search(blocks[rows, chosen], within[..., None])[0][..., 0]
 
 
 def choose(
@@ -95,6 +111,7 @@ def generate(
     stops: Stops | None = None,
     pasts: Sequence[Past] = (),
     keep_pasts: bool = False,
+    keep_hidden: bool = True,
 ) -> Generation:
     """Sample a response to each left-padded prompt, which follows its row's past.
 
@@ -117,6 +134,7 @@ def generate(
 
     def note_pasts(leaving: Tensor) -> None:
         for place in leaving.nonzero()[:, 0].tolist() if keep_pasts else ():
+            assert isinstance(decoding, SharedDecoding)
             row = int(indices[rows][place])
             read = (prompts[row] != PAD).sum() + (buffer.records["responses"][row] != PAD).sum() - 1
             new_pasts[row] = decoding.past(place, known[row] + int(read))
@@ -125,7 +143,9 @@ def generate(
         logits = backbone.head.logits(decoding.hidden, steps[step : step + 1], sampling)
         tokens, log_probs, support = choose(logits, sampling.top_k, softmax_samples, generator)
         buffer.write(rows, step, responses=tokens.masked_fill(ended, PAD), log_probs=log_probs)
-        buffer.write(rows, step, hidden=decoding.hidden, **(support._asdict() if support else {}))
+        buffer.write(rows, step, **support._asdict() if support else {})
+        if keep_hidden:
+            buffer.write(rows, step, hidden=decoding.hidden)
         ended = ended | (tokens[:, None] == end_tokens).any(1)
         may_ask = step >= sampling.min_new_tokens and (not static or (step + 1) % SYNC_EVERY == 0)
         is_last = step + 1 == max_new_tokens
@@ -134,7 +154,7 @@ def generate(
             asked = step + 1
         if is_last or (may_ask and ended.all()):
             break
-        if may_ask and decoding.can_drop_rows and ended.float().mean() >= DROP_SHARE:
+        if may_ask and decoding.can_drop_rows and _should_drop(ended, static):
             note_pasts(ended)
             going = (~ended).nonzero()[:, 0]
             decoding.keep(going)
@@ -150,8 +170,15 @@ def generate(
         trunk = torch.cat([trunk, kept["trunk"]], 1)
     support = Support(kept["ids"], kept["offsets"]) if "ids" in kept else None
     return Generation(
-        prompts, kept["responses"], kept["log_probs"], kept["hidden"], support, trunk, new_pasts
+        prompts, kept["responses"], kept["log_probs"], kept.get("hidden"), support, trunk, new_pasts
     )
+
+
+def _should_drop(ended: Tensor, static: bool) -> bool:
+    share = int(ended.sum()) / len(ended)
+    if static:
+        return share >= STATIC_DROP_SHARE and len(ended) > MIN_STATIC_ROWS
+    return share >= DROP_SHARE
 
 
 def _cut_at_stops(responses: Tensor, steps: range, stops: Stops) -> Tensor:
@@ -171,8 +198,9 @@ def _start(
     static: bool,
     graphs: bool,
     pasts: Sequence[Past],
-) -> Decoding:
-    if not static and not pasts and Speedup.REORDERING in backbone.speedups:
+) -> Decoding | SharedDecoding:
+    sound = backbone.speedups
+    if not static and Speedup.SHARING not in sound and Speedup.REORDERING in sound:
         distinct, rows = prompts.unique(dim=0, return_inverse=True)
         if len(distinct) <= 0.8 * len(prompts) and backbone.batches(prompts, room) is None:
             decoding = Decoding(backbone, distinct, room)  # a group reads its prompt once

@@ -30,6 +30,8 @@ class Compare(Command, Training):
     agents: list[str] = field(default_factory=lambda: ["ppo"])
     """ppo, grpo, rloo, best-of-n, sb3-ppo, sb3-a2c or module:Class."""
     rewards: list[str] = field(default_factory=lambda: ["single", "committee"])
+    eval_every: int = 10_000
+    """Steps between evaluations. 0 turns evaluation off."""
     eval_split: Literal["validation", "test"] = "test"
     """The prompts that evaluations use. Tune on validation."""
     out: Path | None = None

@@ -6,15 +6,11 @@ from typing import Any
 import gymnasium as gym
 
 from collab_rlhf import ENV_ID
-from collab_rlhf.agents.checkpoint import read_checkpoint
-from collab_rlhf.agents.wrappers.replay import reward_wrapper
 from collab_rlhf.data.tables import PROMPT_HEADERS, columns_of, other_cells, prompt_of, read_table
 from collab_rlhf.envs.factory import job_of, make_text_env
 from collab_rlhf.envs.tasks import REWARD_NAMES
 from collab_rlhf.envs.typical import TypicalResponses
 from collab_rlhf.errors import InputError
-from collab_rlhf.experiments.runs import inputs
-from collab_rlhf.experiments.runs.factory import env_arguments
 from collab_rlhf.experiments.runs.folder import Run, is_run
 from collab_rlhf.experiments.runs.terminal import status
 from collab_rlhf.rewards import Classifier, Committee, Sample, Verdict, load_reward
@@ -47,6 +43,12 @@ def read_samples(
 
 def reward_of_run(run: Run, device: str) -> Any:
     """The run's environment, with its reward as training left it."""
+    # Only a run needs SB3, which takes a second to import.
+    from collab_rlhf.agents.checkpoint import read_checkpoint
+    from collab_rlhf.agents.wrappers.replay import reward_wrapper
+    from collab_rlhf.experiments.runs import inputs
+    from collab_rlhf.experiments.runs.factory import env_arguments
+
     inputs.locate(run)
     arguments: dict[str, Any] = env_arguments(run.settings, run) | {"device": device}
     wrapper = reward_wrapper(gym.make(ENV_ID, **arguments))

@@ -122,9 +122,9 @@ def _recipe(run: Run) -> str:
     mattering = [{k: v for k, v in own.items() if k not in NO_MATTER} for own in (job, agent)]
     rewards = record["job"].get("rewards", {})
     contents = {role: known["digest"] for role, known in record["inputs"].items()}
-    whole = [
+    whole: list[Any] = [
         *mattering,
-        record["policy"],
+        {name: value for name, value in record["policy"].items() if value is not False},
         [rewards.get(name, rewards) for name in settings.rewards],
     ]
     whole += [contents, record.get("replaced"), record["text"]["rules"]]

@@ -102,7 +102,9 @@ def _value(text: str) -> Any:
 def tuning(settings: RunSettings) -> tuple[dict[str, Any], dict[str, Any]]:
     """The agent's keyword arguments and the policy's, as far as the user gave them."""
     given = {name: value for name in TUNING_FLAGS if (value := getattr(settings, name)) is not None}
-    given |= {"gradient_checkpointing": True} if settings.gradient_checkpointing else {}
+    given |= {
+        on: True for on in ("gradient_checkpointing", "load_in_4bit") if getattr(settings, on)
+    }
     given |= _assigned(settings.set, "--set")
     policy = {key: given.pop(key) for key in setting_names(PolicySettings) if key in given}
     return given, policy

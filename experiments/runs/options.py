@@ -89,12 +89,14 @@ class Training(Job):
     batch_size: int | None = None
     """Responses in an optimiser step."""
     micro_batch_size: int | None = None
-    """Responses in a forward pass. Lower it to save memory."""
+    """The most responses in a forward pass. By default, as many as fit."""
     n_epochs: int | None = None
     train_blocks: int | Literal["all", "everything"] | None = None
     """How many blocks are trained, from the top. "everything" adds embeddings, head and encoder."""
     lora_rank: int | None = None
     """Train LoRA adapters of this rank on those blocks, and not their weights."""
+    load_in_4bit: bool = False
+    """Hold the frozen model in 4 bits, under LoRA. It needs bitsandbytes."""
     gradient_checkpointing: bool = False
     """Save memory by running the trained blocks again in the backward pass."""
     precision: Literal["auto", "bf16", "fp32"] | None = None

@@ -154,8 +154,6 @@ class Recorder(BaseCallback):
             return
         if self.progress["counters"]["_n_updates"] != self.model._n_updates:
             self.progress = progress_of(self.model)  # stopped after an update, in evaluation
-        with processes.failing_together():
-            if processes.is_main():
-                save_checkpoint(self.model, self.run.checkpoint, self.progress)
+        save_checkpoint(self.model, self.run.checkpoint, self.progress)
         self.run.update(seconds=self._seconds())
         self._saved_at = self.model.num_timesteps

@@ -11,7 +11,7 @@ from collab_rlhf import processes
 from collab_rlhf.agents import MetricsCallback
 from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.checkpoint import load_checkpoint, progress_of, save_checkpoint
-from collab_rlhf.errors import InputError, JudgeError
+from collab_rlhf.errors import InputError, JudgeError, LostProcess
 from collab_rlhf.experiments.runs import factory, inputs
 from collab_rlhf.experiments.runs.factory import Variant
 from collab_rlhf.experiments.runs.folder import LOGS, Run, new_folder
@@ -73,9 +73,8 @@ def resume(
             status.print(f"{folder} has finished. Give --steps to train it further.")
             return run
         if changed:  # the reward's scales are set afresh, and must outlive a stop
-            with processes.failing_together():
-                if processes.is_main() and run.checkpoint.exists():
-                    save_checkpoint(agent, run.checkpoint, progress_of(agent))
+            if run.checkpoint.exists():
+                save_checkpoint(agent, run.checkpoint, progress_of(agent))
             replaced = {"step": step, "inputs": {r: run.record["inputs"][r] for r in changed}}
             run.record["replaced"] = [*run.record.get("replaced", []), replaced]
         run.record["text"]["revision"] = now["model"]["digest"]
@@ -117,6 +116,9 @@ def _learn(agent: OnPolicyAlgorithm, run: Run) -> Run:
         except JudgeError as error:
             recorder.save()
             raise JudgeError(f"{error} Go on later with: train --resume {run.folder}") from error
+        except LostProcess as error:
+            way_on = f"Go on from the last checkpoint with: train --resume {run.folder}"
+            raise LostProcess(f"{error} {way_on}") from error
         finally:
             logger.close()
     processes.wait()

@@ -9,7 +9,6 @@ from torch import Tensor
 from collab_rlhf.models import loading
 from collab_rlhf.models.head import Sampling
 from collab_rlhf.models.templates import plain_tokens
-from collab_rlhf.models.verification import load_backbone
 from collab_rlhf.rewards.judge import Sample, Verdict
 from collab_rlhf.rewards.judges.model_judge import ModelJudge
 from collab_rlhf.sampling.generation import token_log_probs
@@ -26,7 +25,7 @@ class Fluency(ModelJudge):
     model: loading.ModelName = "distilbert/distilgpt2"
 
     def judge(self, samples: Sequence[Sample]) -> list[Verdict]:
-        backbone = load_backbone(str(self.model), self.compute)
+        backbone = self.backbone
         limit, device = self.limit, backbone.compute.device
         texts = [sample.response for sample in samples]
         tokens = plain_tokens(self.tokenizer, texts, return_offsets_mapping=True)

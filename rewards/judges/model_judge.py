@@ -9,7 +9,10 @@ from torch import Tensor
 
 from collab_rlhf.devices import Compute, Precision
 from collab_rlhf.models import loading
+from collab_rlhf.models.backbone import Backbone
+from collab_rlhf.models.speedups.kinds import Speedup
 from collab_rlhf.models.templates import plain_ids
+from collab_rlhf.models.verification import load_backbone
 from collab_rlhf.rewards.judge import Judge
 from collab_rlhf.settings import Count
 from collab_rlhf.tokens import PAD, padded, similar_lengths
@@ -48,6 +51,12 @@ class ModelJudge(Judge):
     def compute(self) -> Compute:
         loading.require_revision(str(self.model), self._revision)
         return loading.compute_for(str(self.model), self.device, self.precision)
+
+    @property
+    def backbone(self) -> Backbone:
+        """It shares no work between texts, whose rounding would then depend on their neighbours."""
+        shared = load_backbone(str(self.model), self.compute)
+        return shared.using(shared.speedups & ~Speedup.SHARING)
 
     @property
     def tokenizer(self) -> Any:

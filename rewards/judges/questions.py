@@ -10,7 +10,6 @@ from torch import Tensor
 
 from collab_rlhf.errors import InputError
 from collab_rlhf.models.templates import load_template, plain_ids
-from collab_rlhf.models.verification import load_backbone
 from collab_rlhf.rewards.judge import Sample, Verdict
 from collab_rlhf.rewards.judges.llm_prompts import Case, Deliberator, notice, quoted
 from collab_rlhf.rewards.judges.model_judge import ModelJudge
@@ -37,7 +36,7 @@ class _YesOrNo(ModelJudge):
             raise InputError(f"{self.yes!r} and {self.no!r} must begin with different tokens.")
 
     def ask(self, cases: Sequence[Case], write: Callable[[Case], str]) -> list[float]:
-        backbone = load_backbone(str(self.model), self.compute)
+        backbone = self.backbone
         device, tokenize = backbone.compute.device, self._tokenizing()
         cases = [case._replace(sample=_in_context(case.sample)) for case in cases]
         rows = [self._fitted(case, lambda shorter: tokenize(write(shorter))) for case in cases]

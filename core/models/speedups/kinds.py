@@ -13,7 +13,7 @@ class Speedup(Flag):
     GRAPHS = auto()
     TRUNK = auto()
     SPARING = auto()
-    RESUMING = auto()
+    SHARING = auto()
 
     def described(self) -> str:
         return ", ".join(_DESCRIPTIONS[speedup] for speedup in self)
@@ -27,7 +27,7 @@ _DESCRIPTIONS = {
     Speedup.REORDERING: "dropping finished rows",
     Speedup.STATIC_CACHE: "the static cache",
     Speedup.GRAPHS: "CUDA graphs",
-    Speedup.RESUMING: "keeping the cache between turns",
+    Speedup.SHARING: "reading a shared prompt, or an earlier turn, once",
     Speedup.TRUNK: "reusing the frozen trunk",
     Speedup.SPARING: "skipping unread positions",
 }

@@ -7,42 +7,22 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.activations import NewGELUActivation
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
 from collab_rlhf.devices import Compute
 from collab_rlhf.errors import InputError
+from collab_rlhf.models import quantization
 
 M = TypeVar("M", bound=nn.Module)
 
-ATTENTION = "collab_rlhf_sdpa"
 # A layer this narrow gives a score, where bf16 would keep two digits and save no time.
 MAX_SCORE_OUTPUTS = 16
+MAX_HELD_TWICE = 4_000_000  # weights in a layer
 # oneDNN's packed layout is tried on x86 alone.
 _CAN_PACK = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability().startswith("AVX")
 )
-
-
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> tuple[Tensor, None]:
-    """On a CPU, PyTorch's attention runs several times faster in fp32 than in bf16."""
-    if query.device.type != "cpu":
-        return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
-    if (bias := kwargs.get("position_bias")) is not None:
-        kwargs["position_bias"] = bias.float()
-    with torch.autocast("cpu", enabled=False):
-        return sdpa_attention_forward(
-            module, query.float(), key.float(), value.float(), *args, **kwargs
-        )
-
-
-AttentionInterface.register(ATTENTION, _attention)
-AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
 class FrozenLinear(nn.Module):
@@ -60,19 +40,70 @@ class FrozenLinear(nn.Module):
         if compute.on_cpu and (_CAN_PACK if self.dtype == torch.float32 else packs_bf16):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 64)
         self.gelu: str | None = None  # the approximation of a GELU that follows
+        self._transposed: list[FrozenLinear] = []  # a list, which this layer's views share
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.to(self.dtype)
-        packed = self.weight.is_mkldnn
-        if packed and not inputs.requires_grad:  # the packed kernel has no backward pass
-            then: tuple = ("gelu", [], self.gelu) if self.gelu else ("none", [], "")
+    def dense_weight(self) -> Tensor:
+        return self.weight.to_dense() if self.weight.is_mkldnn else self.weight
+
+    def transposed(self) -> "FrozenLinear | None":
+        """For the backward pass. A large layer is unpacked each time, and not held twice."""
+        small = self.in_features > MAX_SCORE_OUTPUTS and self.weight.numel() <= MAX_HELD_TWICE
+        if small and self.weight.is_mkldnn and not self._transposed:
+            compute = Compute(self.weight.device, self.dtype)
+            self._transposed.append(FrozenLinear(self.dense_weight().T, None, compute))
+        return next(iter(self._transposed), None)
+
+    def product(self, inputs: Tensor, gelu: str | None = None) -> Tensor:
+        if self.weight.is_mkldnn:
+            then: tuple = ("gelu", [], gelu) if gelu else ("none", [], "")
             return torch.ops.mkldnn._linear_pointwise(
                 inputs.contiguous(), self.weight, self.bias, *then
             )
         with torch.autocast(inputs.device.type, enabled=False):
-            weight = self.weight.to_dense() if packed else self.weight
-            outputs = functional.linear(inputs, weight, self.bias)
+            outputs = functional.linear(inputs, self.weight, self.bias)
+        return functional.gelu(outputs, approximate=gelu) if gelu else outputs
+
+    def forward(self, inputs: Tensor, *adapter: Tensor) -> Tensor:
+        """`adapter` is LoRA's A and B, if the layer has them."""
+        inputs = inputs.to(self.dtype)
+        if not (inputs.requires_grad or adapter):
+            return self.product(inputs, self.gelu)
+        outputs = _Product.apply(inputs, self, *adapter)
         return functional.gelu(outputs, approximate=self.gelu) if self.gelu else outputs
+
+
+class _Product(torch.autograd.Function):
+    """x Wᵀ + x Aᵀ Bᵀ. The packed kernel has no backward pass, and the sums are made in place."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: FrozenLinear, *adapter: Tensor) -> Tensor:
+        ctx.layer, outputs = layer, layer.product(inputs)
+        if adapter:
+            rows, (down, up) = inputs.flatten(0, -2), (m.to(layer.dtype) for m in adapter)
+            with torch.autocast(inputs.device.type, enabled=False):
+                outputs.view(len(rows), -1).addmm_(low := rows @ down.T, up.T)
+            ctx.save_for_backward(rows, low, down, up)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        by_outputs, by_inputs, by_adapter = slope.flatten(0, -2), None, []
+        if ctx.needs_input_grad[0]:
+            back = ctx.layer.transposed()
+            by_inputs = back.product(slope) if back else slope @ ctx.layer.dense_weight()
+        if saved := ctx.saved_tensors:
+            rows, low, down, up = saved
+            by_low = by_outputs @ up
+            by_adapter = [by_low.T @ rows, (low.T @ by_outputs).T]
+            if by_inputs is not None:
+                by_inputs.view_as(rows).addmm_(by_low, down)
+        return by_inputs, None, *by_adapter
+
+
+def stand_in(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    view = copy.copy(module)  # some models read attributes of their parts
+    view.forward = forward
+    return view
 
 
 def rebuilt(module: M, swap: Callable[[nn.Module], nn.Module | None]) -> M:
@@ -87,23 +118,46 @@ def rebuilt(module: M, swap: Callable[[nn.Module], nn.Module | None]) -> M:
     return view
 
 
+def with_weights(module: M, change: Callable[[nn.Module, Tensor], Tensor]) -> M:
+    """A view of `module` with `change(layer, weight)` for each weight, frozen."""
+    view = rebuilt(module, lambda _: None)
+    for layer in view.modules():
+        layer._parameters = {
+            name: weight
+            if weight is None or quantization.is_packed(weight)
+            else nn.Parameter(change(layer, weight.detach()), requires_grad=False)
+            for name, weight in layer._parameters.items()
+        }
+    return view
+
+
+def placed(module: M, compute: Compute, *, narrow: bool) -> M:
+    """A frozen view on the device, in fp32. If `narrow`, experts are in the dtype of products, and
+    embeddings in their own.
+    """
+
+    def place(layer: nn.Module, weight: Tensor) -> Tensor:
+        dtype = torch.float32 if weight.is_floating_point() else weight.dtype
+        if narrow and type(layer).__name__.endswith("Experts"):
+            dtype = compute.dtype
+        elif narrow and type(layer) is nn.Embedding:
+            dtype = weight.dtype
+        # On a CPU, the copy frees the checkpoint's file, from which the weight may still be read.
+        return weight.to(compute.device, dtype, copy=compute.on_cpu)
+
+    def widening(layer: nn.Module) -> nn.Module | None:
+        if type(layer) is not nn.Embedding or layer.weight.dtype == torch.float32:
+            return None
+        return stand_in(layer, lambda ids: layer(ids).float())
+
+    return rebuilt(with_weights(module, place).to(compute.device), widening)
+
+
 def stack_of(module: nn.Module) -> nn.ModuleList:
     """The stack of transformer blocks in `module`: its list with the most layers inside."""
     if not (lists := [part for part in module.modules() if isinstance(part, nn.ModuleList)]):
         raise InputError(f"{type(module).__name__} has no stack of blocks to train.")
     return max(lists, key=lambda part: sum(1 for _ in part.modules()))
-
-
-def use_own_attention(module: nn.Module, wanted: bool = True) -> None:
-    """Switch between this package's attention and PyTorch's, where a model has the choice."""
-    for part in module.modules():
-        config: Any = getattr(part, "config", None)
-        now = getattr(config, "_attn_implementation", None)
-        has_choice = isinstance(part, PreTrainedModel) and part._can_set_attn_implementation()
-        if wanted and has_choice and now == "sdpa":
-            config._attn_implementation_internal = ATTENTION  # its parts' configs may differ
-        elif not wanted and now == ATTENTION:
-            config._attn_implementation_internal = "sdpa"
 
 
 def with_fused_gelu(module: M) -> M:

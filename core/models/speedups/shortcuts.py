@@ -1,25 +1,17 @@
 """Work that a model's forward pass can skip: its frozen trunk, and outputs that nothing reads."""
 
-import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from collab_rlhf.models.speedups.layers import rebuilt, stack_of
-
-
-def _stand_in(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
-    view = copy.copy(module)  # some models read attributes of their parts
-    view.forward = forward
-    return view
+from collab_rlhf.models.speedups.layers import rebuilt, stack_of, stand_in
 
 
 def recomputed(block: nn.Module) -> nn.Module:
     """A view that keeps no activations, and runs again in the backward pass."""
-    return _stand_in(block, functools.partial(checkpoint, block, use_reentrant=False))
+    return stand_in(block, functools.partial(checkpoint, block, use_reentrant=False))
 
 
 class Shortcuts:
@@ -29,12 +21,13 @@ class Shortcuts:
         self.replay: Tensor | None = None  # the trunk's output, known already
         self.wanted: int | None = None  # only this many last positions are read
         self.real: Tensor | None = None  # the positions that are not padding
+        self.read: Tensor | None = None  # in place of `wanted`: a mask of the positions
         self._trunk_output: Tensor | None = None
 
     def finish(self) -> Tensor | None:
         """End a pass. Gives the trunk's output, if the trunk ran."""
         output = self._trunk_output
-        self.replay = self.wanted = self.real = self._trunk_output = None
+        self.replay = self.wanted = self.real = self.read = self._trunk_output = None
         return output
 
     def trunk_block(self, block: nn.Module) -> nn.Module:
@@ -44,7 +37,7 @@ class Shortcuts:
             self._trunk_output = block(*args, **kwargs)
             return self._trunk_output
 
-        return _stand_in(block, forward)
+        return stand_in(block, forward)
 
     def sparing(self, block: nn.Module, *, last: bool) -> nn.Module:
         """A view whose MLP skips padding and, in the last block, which nothing attends to, the
@@ -59,12 +52,12 @@ class Shortcuts:
                 return mlp(states, *args)
             if last and self.wanted and (skipped := states.shape[1] - self.wanted):
                 return nn.functional.pad(mlp(states[:, skipped:].contiguous()), (0, 0, skipped, 0))
-            if self.real is not None:
-                outputs = mlp(states[self.real][None])[0]
-                return outputs.new_zeros(states.shape).index_put_((self.real,), outputs)
+            if (kept := self.read if last and self.read is not None else self.real) is not None:
+                outputs = mlp(states[kept][None])[0]
+                return outputs.new_zeros(states.shape).index_put_((kept,), outputs)
             return mlp(states)
 
-        return rebuilt(block, {mlp: _stand_in(mlp, forward)}.get)
+        return rebuilt(block, {mlp: stand_in(mlp, forward)}.get)
 
 
 def first_position_only(classifier: Any) -> Any:
