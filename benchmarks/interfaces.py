@@ -10,6 +10,7 @@ import gymnasium as gym
 import stable_baselines3 as sb3
 import torch
 import transformers
+from materials import SENTIMENT
 from stable_baselines3.common.env_util import make_vec_env
 from work import report
 
@@ -19,7 +20,6 @@ from collab_rlhf.agents import PPO_SETTINGS, LMPolicy, TextPPO, with_kl
 from collab_rlhf.agents.monitoring.evaluation import evaluate
 from collab_rlhf.devices import has_bf16, resolve_device
 
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 INFERENCE = "cross-encoder/nli-MiniLM2-L6-H768"
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -107,15 +107,10 @@ def committee_times(samples: list[r.Sample]) -> dict[str, float]:
 
 
 def main() -> None:
-    first_update = (
-        "import gymnasium as gym; from collab_rlhf.agents import TextPPO;"
-        "TextPPO('LMPolicy', gym.make('CollabRLHF-v0')).learn(1)"
-    )
     env = gym.make(ENV_ID)
     policy = TextPPO("LMPolicy", env).learn(1).policy
     figures = {
         "help_seconds": process_seconds("-m", "collab_rlhf.experiments.cli", "train", "--help"),
-        "first_update_seconds": process_seconds("-c", first_update),
         "env_steps_per_second": steps_per_second(),
     }
     for count in (100_000, 1_000_000):

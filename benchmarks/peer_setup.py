@@ -12,6 +12,7 @@ from work import Work
 CUDA = torch.cuda.is_available()
 BF16 = CUDA or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 DTYPE = torch.bfloat16 if BF16 else torch.float32
+CONTINUOUS_BATCHING = {"max_memory_percent": 0.5 if CUDA else 0.1}
 
 
 def arguments() -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import materials
 import torch
 import tyro
+from long_work import LongWork
 from work import Work
 
 from collab_rlhf.experiments.runs.terminal import print_figures, print_table, status
@@ -21,6 +22,7 @@ HERE = Path(__file__).resolve().parent
 PEERS = HERE.parent / ".peers"
 PPO_RELEASE, TODAY = "1.12.0", "1.21.0"  # TRL dropped PPO after 1.12
 CUDA = torch.cuda.is_available()
+LONG_HEADER = ["Work", "Trainer", "Tokens/s", "Our lead", "Peak GB", "Shortest/median/longest"]
 
 
 def peer(release: str) -> Path:
@@ -33,7 +35,10 @@ def peer(release: str) -> Path:
 
 
 def measure(script: str, *arguments: Any, trl: str | None = None) -> dict[str, Any]:
-    texts = [json.dumps(dataclasses.asdict(a) if isinstance(a, Work) else a) for a in arguments]
+    texts = [
+        json.dumps(dataclasses.asdict(a) if isinstance(a, Work | LongWork) else a)
+        for a in arguments
+    ]
     environment = os.environ | ({"PYTHONPATH": str(peer(trl))} if trl else {})
     command = [sys.executable, HERE / script, *texts]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -41,6 +46,49 @@ def measure(script: str, *arguments: Any, trl: str | None = None) -> dict[str, A
         sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
     status.print(f"{script}: {(last := done.stdout.splitlines()[-1])}")
     return json.loads(last)
+
+
+def _long_rows(name: str, work: LongWork) -> list[list[str]]:
+    """TRL runs with and without continuous batching. On a CPU it is fastest a row at a time."""
+    settings = {"micro_batch": 8 if CUDA else 1}
+    batching = settings | {"use_transformers_continuous_batching": True}
+    figures = {"ours": measure("long_ours.py", work)} | {
+        trainer: measure("long_trl.py", replace(work, peer=own), trl=TODAY)
+        for trainer, own in (("TRL", settings), ("TRL, continuous batching", batching))
+    }
+    ours = figures["ours"]["tokens_per_second"]
+    rows = []
+    for trainer, own in figures.items():
+        rate, lengths = own["tokens_per_second"], "/".join(map(str, own["lengths"]))
+        shown = f"{rate:.0f}", f"{ours / rate:.1f}x", f"{own['peak_gb']:.1f}"
+        rows.append([name, trainer, *shown, lengths])
+    return rows
+
+
+def long(questions: Path, /, works: tuple[str, ...] = ()) -> None:
+    """GRPO with LoRA on an instruction model, against TRL. QUESTIONS is GSM8K, as JSON lines."""
+    with tempfile.TemporaryDirectory() as scratch:
+        every = materials.gsm8k_works(Path(scratch), questions)
+        rows = [row for name in works or every for row in _long_rows(name, every[name])]
+    print_table(LONG_HEADER, rows)
+
+
+def sampler(questions: Path, /, work: str = "gsm8k") -> None:
+    """Tokens a second of our sampler alone, and of Transformers' `generate_batch`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        chosen = materials.gsm8k_works(Path(scratch), questions)[work]
+        print_figures(measure("long_sampler.py", chosen))
+
+
+def cuda(size: Literal["tiny", "124M", "1B"] = "1B", groups: int = 32, tokens: int = 1024) -> None:
+    """The CUDA tests, then `long` and `sampler` on random weights. No model is downloaded."""
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda and not real", "-n", "4"]
+    failed = subprocess.run(tests, cwd=HERE.parent, check=False).returncode
+    with tempfile.TemporaryDirectory() as scratch:
+        work = materials.random_long_work(Path(scratch), size, groups, tokens)
+        print_table(LONG_HEADER, _long_rows(size, replace(work, warm_up_tokens=tokens // 8)))
+        print_figures(measure("long_sampler.py", work))
+    sys.exit(failed)
 
 
 def training(random_weights: Literal["tiny", "124M", "1B"] | None = None) -> None:
@@ -85,10 +133,9 @@ def shapes() -> None:
         folder, model = Path(scratch), materials.DISTILGPT2
         usual = Work(model, "single", materials.review_prompts(folder, model, 12))
         usual = replace(usual, top_blocks=2, rollouts=2)
-        small, smol = replace(usual, responses=16), "HuggingFaceTB/SmolLM2-135M-Instruct"
+        small = replace(usual, responses=16)
         long_prompts = materials.review_prompts(folder, model, 256, 64)
         ragged = replace(usual, model=materials.sentence_model(folder), new_tokens=96, rollouts=3)
-        sentiment = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
         cases = {
             "16 responses of 24 tokens": (replace(small, rollouts=5), {}),
             "160 responses": (replace(small, responses=160), {}),
@@ -107,18 +154,24 @@ def shapes() -> None:
             ),
             "responses of 1 to 96 tokens": (
                 ragged,
-                {"fixed_length": False, "reward": sentiment},
+                {"fixed_length": False, "reward": materials.SENTIMENT},
             ),
             "gpt2": (replace(usual, model="openai-community/gpt2"), {}),
-            "SmolLM2-135M": (replace(usual, model=smol), {}),
+            "SmolLM2-135M": (replace(usual, model=materials.SMOL), {}),
         }
         figures = {name: measure("ours.py", *case) for name, case in cases.items()}
     rows = [[n, f"{f['tokens_per_second']:.0f}", f"{f['peak_gb']:.1f}"] for n, f in figures.items()]
     print_table(["Work", "Tokens/s", "Peak GB"], rows)
 
 
+def commands(reviews: Path, /) -> None:
+    """Start-up, `evaluate` and `score`, each against a peer. REVIEWS has a `text` in each line."""
+    figures = measure("commands.py", str(reviews.resolve()), trl=TODAY)
+    print_figures({name: json.dumps(own) for name, own in figures.items()})
+
+
 def interfaces() -> None:
-    """Start-up, env.step, stock SB3, evaluation, and a committee against pipelines."""
+    """env.step, stock SB3, evaluation, and a committee against pipelines."""
     print_figures(measure("interfaces.py"))
 
 
@@ -144,5 +197,16 @@ def reward_model(pairs: Path, /) -> None:
 
 
 if __name__ == "__main__":
-    suites = (training, shapes, interfaces, turns, target, reward_model)
+    suites = (
+        long,
+        sampler,
+        cuda,
+        training,
+        shapes,
+        commands,
+        interfaces,
+        turns,
+        target,
+        reward_model,
+    )
     tyro.extras.subcommand_cli_from_dict({s.__name__.replace("_", "-"): s for s in suites})
