@@ -15,7 +15,7 @@ from collab_rlhf.models.speedups.kinds import Speedup
 from collab_rlhf.models.speedups.tree import Stem, common_length
 from collab_rlhf.tokens import PAD, similar_lengths, unpadded
 
-# More tokens than this in a pass are no faster.
+# More tokens than this in a pass would gain little speed.
 MAX_TOKENS = {"cpu": 1024, "cuda": 16384}
 SLACK = {"cpu": 0.3, "cuda": 4.0}  # how unequal padded rows may be
 MIN_SPARED = {"cpu": 96, "cuda": 2048}  # tokens, which cost as much as a stem's own pass
