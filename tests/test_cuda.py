@@ -133,7 +133,7 @@ def test_groups_share_their_prompt_as_the_cache_grows_and_rows_leave(model_of, f
 
 
 @pytest.mark.usefixtures("small_scale")
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.2)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])
 @pytest.mark.parametrize("part", PARTS)
 def test_a_trees_gradient_is_that_of_whole_rows(
     make_agent, make_env, model_of, part, precision, tolerance
@@ -142,6 +142,7 @@ def test_a_trees_gradient_is_that_of_whole_rows(
     options = PARTS[part] | {"precision": precision}
     agent = make_agent(env, GRPO, policy_kwargs=options, device="cuda", n_episodes=32).learn(200)
     agent._micro_batch_tokens = 20
+    agent.clip_range = 100.0  # or rounding would decide which tokens are clipped
     ours, expected = gradient(agent)[0], gradient(unshared(agent))[0]
     assert (ours - expected).norm() < tolerance * expected.norm()
 
