@@ -5,6 +5,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,16 +16,21 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor
 
 from collab_rlhf import processes
-from collab_rlhf.agents import advantages, kl
+from collab_rlhf.agents import advantages, kl, recipe
 from collab_rlhf.agents.batch import Batch, MicroBatch
 from collab_rlhf.agents.exporting import export
 from collab_rlhf.agents.learner import Learner
-from collab_rlhf.agents.monitoring.metrics import MetricsCallback, with_metrics
+from collab_rlhf.agents.losses import PolicyLoss
+from collab_rlhf.agents.monitoring.budget import ENDLESS, EPISODES, Budget, rollouts_for
+from collab_rlhf.agents.monitoring.evaluation import evaluator_of
+from collab_rlhf.agents.monitoring.metrics import with_metrics
+from collab_rlhf.agents.monitoring.progress import Progress
 from collab_rlhf.agents.policy import LMPolicy
 from collab_rlhf.agents.settings import AgentSettings, critic_settings_outside
 from collab_rlhf.agents.wrappers.replay import (
@@ -36,11 +42,15 @@ from collab_rlhf.agents.wrappers.replay import (
     sub_envs_of,
 )
 from collab_rlhf.devices import memory_advice, resolve_device
+from collab_rlhf.envs.factory import load_judge
+from collab_rlhf.envs.spaces import TokenSpace
 from collab_rlhf.envs.text_env import play
 from collab_rlhf.errors import InputError, JudgeError, unknown
+from collab_rlhf.rewards.storage import RewardLike
 from collab_rlhf.sampling.sampler import Sampler
 from collab_rlhf.settings import build
 
+LIMITS = ("max_prompt_tokens", "max_new_tokens", "max_turns", "turn_room")
 TO_GENERATE_IN_LESS = "Lower n_episodes, max_new_tokens or max_prompt_tokens."
 TO_UPDATE_IN_LESS = (
     "Lower micro_batch_size or train_blocks, or set lora_rank or gradient_checkpointing."
@@ -62,6 +72,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     batch: Batch  # of the last rollout
     owners: list[int]  # the index of each of its episodes' environments
     learning_rate: Any  # SB3's type, or None until the policy gives its own
+    exploring_kl_coef: ClassVar[float] = 0.0  # under a verifiable reward
     has_critic: ClassVar[bool] = False
     _micro_batch_tokens: int | None = None  # as many as have been found to fit
     saves_when_stopped = True  # by a failing judge
@@ -104,11 +115,15 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
             _init_setup_model=False,
         )
         if self.env is not None:
-            task = self.sub_envs()[0].text_env.task
+            wrapper = self.sub_envs()[0].wrapper
+            task, model = wrapper.text_env.task, wrapper.text_env.text.model
             unused = critic_settings_outside(self.settings_class)
             no_kl = {"kl_target": None} if settings.get("kl_coef") == 0 else {}
             settings = task.defaults("agent", self.task_table, without=unused) | no_kl | settings
-            self.policy_kwargs = task.defaults("policy", self.task_table) | self.policy_kwargs
+            if _init_setup_model:  # or SB3 is loading an agent, which has its own
+                settings = recipe.agent_settings(wrapper, type(self), settings)
+                given = task.defaults("policy", self.task_table) | self.policy_kwargs
+                self.policy_kwargs = recipe.policy_settings(model, given)
         vars(self).update(vars(build(self.settings_class, settings, type(self).__name__)))
         self.require_even_shares(1)
         # Each rollout's randomness comes from this and its number, so a resumed run repeats it.
@@ -149,6 +164,25 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         if not processes.is_main():
             self.set_logger(Logger(None, []))
 
+    @classmethod
+    def load(
+        cls,
+        path: Any,
+        env: GymEnv | None = None,
+        device: Any = "auto",
+        custom_objects: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Self:
+        """As in SB3, but `env` may have other limits on length than the agent was trained with."""
+        if env is not None and isinstance(space := env.action_space, TokenSpace):
+            stored = load_from_zip_file(path, custom_objects=custom_objects, device="cpu")[0] or {}
+            if isinstance(own := stored.get("action_space"), TokenSpace):
+                own.text = replace(own.text, **{name: getattr(space.text, name) for name in LIMITS})
+                fitted = {"action_space": own, "observation_space": own.text.observation_space()}
+                custom_objects = fitted | (custom_objects or {})
+        return super().load(path, env, device, custom_objects, *args, **kwargs)
+
     def save(self, *args: Any, **kwargs: Any) -> None:
         if processes.is_main():
             super().save(*args, **kwargs)
@@ -158,6 +192,13 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     @abstractmethod
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         """Per token: `advantages`, and whatever else `extra_losses` reads."""
+
+    @property
+    def is_idle(self) -> bool:
+        """No response has yet been better than another, so the policy is still the base model."""
+        if self._n_updates:
+            return False
+        return not any(processes.gathered([bool(self.batch.targets["advantages"].any())]))
 
     @property
     def has_extra_loss(self) -> bool:
@@ -171,32 +212,43 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
 
     def learn(
         self,
-        total_timesteps: int,
+        total_timesteps: int | None = None,
         callback: MaybeCallback = None,
         log_interval: int = 1,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
+        *,
+        minutes: float | None = None,
     ) -> Self:
-        """As in SB3, whole rollouts are taken until `total_timesteps` tokens have been written."""
-        if self.env is None or total_timesteps < 1:
+        """As in SB3, whole rollouts are taken until `total_timesteps` tokens have been written.
+
+        `minutes` may end it sooner. With neither, it lasts the task's `steps`, or `EPISODES`.
+        """
+        if self.env is None or (total_timesteps is not None and total_timesteps < 1):
             raise InputError("learn() needs an environment, and 1 step or more.")
+        if minutes is not None and not minutes > 0:
+            raise InputError(f"minutes must be above 0, not {minutes}.")
         self.require_even_shares(processes.count())
         self._check_environments(self.sub_envs())
         self._join_processes()
-        logs = self.tensorboard_log is not None
-        every = MetricsCallback.EVERY * logs if self.eval_every is None else self.eval_every
-        total_timesteps, callback = self._setup_learn(
-            total_timesteps,
-            with_metrics(callback, every),
+        is_watched = self.tensorboard_log is not None or progress_bar
+        every = 0 if self.eval_every is None and not is_watched else self.eval_every
+        callbacks, metrics = with_metrics(callback, every)
+        if minutes is not None:
+            callbacks.insert(0, Budget(seconds=60 * minutes))
+        elif not (total_timesteps := total_timesteps or self.sub_envs()[0].text_env.task.steps):
+            callbacks.insert(0, Budget(rollouts_for(self, EPISODES)))
+        _, callback = self._setup_learn(
+            total_timesteps or ENDLESS,
+            [*callbacks, Progress(metrics)] if progress_bar else callbacks,
             reset_num_timesteps,
             tb_log_name or type(self).__name__,
-            progress_bar and processes.is_main(),
         )
         with processes.staying_in_touch():
             callback.on_training_start(locals(), globals())
             with self._saving_if_stopped():
-                self._train_until(total_timesteps, callback, log_interval)
+                self._train_to_the_end(callback, log_interval)
             callback.on_training_end()
         if self.policy.shards:
             self.policy.snapshot()  # so that a process can generate alone
@@ -213,9 +265,9 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
             processes.wait()  # or the launcher would kill the one that is saving
             raise JudgeError(f"{error} The agent is saved in {path}.") from error
 
-    def _train_until(self, total_timesteps: int, callback: BaseCallback, log_interval: int) -> None:
-        while self.num_timesteps < total_timesteps:
-            self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+    def _train_to_the_end(self, callback: BaseCallback, log_interval: int) -> None:
+        while self.num_timesteps < self._total_timesteps:
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             learning_rate = self._learning_rate_now()
             with memory_advice("generating", TO_GENERATE_IN_LESS):
                 if not self.collect(callback):
@@ -229,9 +281,15 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
 
     def _learning_rate_now(self) -> float:
         rate = self.lr_schedule(self._current_progress_remaining)
-        if self.decay_steps and not callable(self.learning_rate):
-            rate *= 1 - 0.8 * min(self.num_timesteps / self.decay_steps, 1)
-        return rate
+        by_steps = self.decay_steps and self.num_timesteps / self.decay_steps
+        by_episodes = (
+            self.decay_episodes and self.n_rollouts * self.n_episodes / self.decay_episodes
+        )
+        return (
+            rate
+            if callable(self.learning_rate)
+            else rate * (1 - 0.8 * min(max(by_steps, by_episodes), 1))
+        )
 
     def sub_envs(self) -> list[SubEnv]:
         assert self.env is not None
@@ -241,7 +299,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         """Play and judge episodes, and make `self.batch` of them. False if a callback says stop."""
         callback.on_rollout_start()
         policy, sub_envs = self.policy, self.sub_envs()
-        share_reward_state(sub_envs)
+        share_reward_state([sub_env.wrapper.scorer for sub_env in sub_envs])
         self._random = random = np.random.default_rng([self.rollout_seed, self.n_rollouts])
         count = self.n_episodes // self.group_size
         indices = [(self.n_rollouts * count + group) % len(sub_envs) for group in range(count)]
@@ -305,11 +363,12 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
 
     def learner(self) -> Learner:
         clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
+        upper, text = self.clip_range_high or clip_range, self.policy.text
         return Learner(
             self.policy,
             self.extra_losses,
             self.has_extra_loss,
-            clip_range,
+            PolicyLoss(self.loss_type, clip_range, upper, text.max_turns * text.max_new_tokens),
             self.max_grad_norm,
             self.micro_batch_size,
             self._micro_batch_tokens,
@@ -322,7 +381,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
             order = torch.from_numpy(self._random.permutation(len(batch.rewards))).to(self.device)
             for rows in order.split(self.batch_size // processes.count()):
                 history.append(learner.step(batch, rows))
-            self._n_updates += 1
+            self._n_updates += not self.is_idle
         self._micro_batch_tokens = learner.max_tokens
 
         metrics = {
@@ -331,7 +390,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         if self.kl_coef:
             metrics["kl"] = float(advantages.mean(batch.log_ratios.sum(1)))
         metrics["entropy_loss"] = float(advantages.mean(batch.log_probs[batch.mask]))
-        metrics |= {"kl_coef": self.kl_coef, "clip_range": learner.clip_range}
+        metrics |= {"kl_coef": self.kl_coef, "clip_range": learner.loss.clip_low}
         for name, value in metrics.items():
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -341,6 +400,24 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
             self.kl_coef = kl.adapted_coef(self.kl_coef, error, self.kl_error, first)
             self.kl_error = error
         self.n_rollouts += 1
+
+    def evaluate(
+        self,
+        split: str = "test",
+        episodes: int | None = None,
+        *,
+        greedy: bool = False,
+        pass_at: int | None = None,
+        judge: RewardLike | None = None,
+        seed: int = 0,
+    ) -> dict[str, Any]:
+        """On held-out prompts, the figures of `evaluate --json`. A `judge` is then the score."""
+        if self.env is None:
+            raise InputError("evaluate() needs an environment. Give one to load().")
+        env = self.sub_envs()[0].text_env
+        scoring = None if judge is None else load_judge(judge, env, str(self.device))
+        result = evaluator_of(self, scoring).in_full(split, episodes, seed, greedy, pass_at)
+        return result.summary(pass_at)
 
     def export(self, folder: str | Path, adapter: bool = False, dtype: str = "auto") -> None:
         """Write a plain Hugging Face model and tokenizer or, with `adapter`, a `peft` adapter."""

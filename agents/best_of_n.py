@@ -10,6 +10,7 @@ from torch import Tensor
 
 from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.batch import Batch
+from collab_rlhf.agents.monitoring.budget import ENDLESS, EPISODES
 from collab_rlhf.agents.settings import BestOfSettings
 from collab_rlhf.agents.wrappers.replay import judged_steps, rewards_of
 from collab_rlhf.data.chats import Messages
@@ -29,9 +30,12 @@ class BestOfN(TextAgent):
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         raise CollabError("BestOfN is never trained.")
 
-    def _train_until(self, total_timesteps: int, callback: BaseCallback, log_interval: int) -> None:
+    def _train_to_the_end(self, callback: BaseCallback, log_interval: int) -> None:
         callback.on_rollout_start()
-        self.num_timesteps = total_timesteps
+        is_endless = self._total_timesteps > ENDLESS // 2
+        self.num_timesteps = (
+            EPISODES * self.policy.text.max_new_tokens if is_endless else self._total_timesteps
+        )
 
     def respond(
         self, prompts: list[Prompt], generator: torch.Generator

@@ -42,12 +42,15 @@ def progress_of(agent: BaseAlgorithm) -> dict[str, Any]:
     }
 
 
-def save_checkpoint(agent: BaseAlgorithm, path: Path, progress: dict[str, Any]) -> None:
+def save_checkpoint(
+    agent: BaseAlgorithm, path: Path, progress: dict[str, Any], optimizer: bool = True
+) -> None:
     """Every process must call this, and the main one writes."""
-    weights, optimizer = agent.policy.state_dict(), agent.policy.optimizer.state_dict()
+    weights = agent.policy.state_dict()
+    moments = agent.policy.optimizer.state_dict()["state"] if optimizer else {}
     with processes.failing_together():
         if processes.is_main():
-            _write(path, weights, optimizer["state"], progress)
+            _write(path, weights, moments, progress)
 
 
 def _write(

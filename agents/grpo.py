@@ -13,6 +13,8 @@ class GRPO(TextAgent):
 
     settings_class = GroupSettings
     task_table = "grpo"
+    # Where a group's rewards are all equal, this term alone is left, and it brings back variety.
+    exploring_kl_coef = 0.03
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         returns = advantages.returns_by_turn(batch.rewards, batch.turns, batch.mask)
@@ -22,7 +24,11 @@ class GRPO(TextAgent):
 
     @property
     def has_extra_loss(self) -> bool:
-        return bool(self.kl_coef) or type(self).extra_losses is not GRPO.extra_losses
+        """While idle, KL's gradient is only rounding, which Adam would make a full step of."""
+        return (
+            bool(self.kl_coef and not self.is_idle)
+            or type(self).extra_losses is not GRPO.extra_losses
+        )
 
     def extra_losses(
         self, micro: MicroBatch, hidden: Tensor, log_probs: Tensor

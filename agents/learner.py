@@ -9,6 +9,7 @@ from torch import Tensor
 from collab_rlhf import processes
 from collab_rlhf.agents import kl
 from collab_rlhf.agents.batch import Batch, MicroBatch
+from collab_rlhf.agents.losses import PolicyLoss
 from collab_rlhf.agents.micro_batches import MAX_TOKENS, MicroBatcher
 from collab_rlhf.agents.policy import NOT_FINITE, LMPolicy
 from collab_rlhf.devices import halving, how_many_fit
@@ -21,19 +22,12 @@ ACTIVATIONS_PER_WIDTH = 40  # numbers that a block keeps for the backward pass, 
 DIAGNOSTICS = ("approx_kl", "clip_fraction")  # means over the actions that were computed
 
 
-def clipped_loss(log_ratios: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
-    """PPO's surrogate, per token."""
-    ratios = log_ratios.exp()
-    clipped = ratios.clamp(1 - clip_range, 1 + clip_range)
-    return -torch.minimum(ratios * advantages, clipped * advantages)
-
-
 @dataclass
 class Learner:
     policy: LMPolicy
     extra_losses: Callable[[MicroBatch, Tensor, Tensor], Metrics]  # the algorithm's own
     has_extra_loss: bool
-    clip_range: float
+    loss: PolicyLoss
     max_grad_norm: float
     micro_batch_size: int | None
     max_tokens: int | None = None  # in a pass, once more have run out of memory
@@ -51,8 +45,8 @@ class Learner:
         return metrics | {"gradient_norm": norm}
 
     def accumulate_gradient(self, batch: Batch, rows: Tensor) -> Metrics:
-        """Of the loss, a mean over the minibatch's actions in every process."""
-        policy, token_count = self.policy, processes.total(batch.mask[rows].sum())
+        """Of the loss on the minibatch's actions in every process."""
+        policy, weights = self.policy, self.loss.token_weights(batch.mask, rows)
         if not self.has_extra_loss:  # a row with no advantage then has no gradient
             rows = rows[batch.targets["advantages"][rows].any(1)]
         computed = processes.total(batch.mask[rows].sum()).clamp(min=1)
@@ -61,7 +55,7 @@ class Learner:
             self.max_tokens, shares = max_tokens, []
             policy.optimizer.zero_grad()
             for micro, counts in self._passes(batch, rows):
-                shares.append(self._backward(micro, counts / token_count))
+                shares.append(self._backward(micro, weights[micro.rows, None], counts))
             return {name: torch.stack([s[name] for s in shares]).sum() for name in shares[0]}
 
         fitting = self.max_tokens or self._tokens_that_fit()
@@ -73,7 +67,7 @@ class Learner:
             elif parameter.grad is not None:
                 parameter.grad = processes.total(parameter.grad)
         means = processes.total(sums)
-        return means | {name: means[name] * token_count / computed for name in DIAGNOSTICS}
+        return means | {name: means[name] / computed for name in DIAGNOSTICS}
 
     def _tokens_that_fit(self) -> int:
         policy, backbone = self.policy, self.policy.views.trained
@@ -99,11 +93,15 @@ class Learner:
         yield from ((micro, True) for micro in micros)
         yield from [(MicroBatch(batch, batch.mask.sum(1).argmin()[None]), False)] * idle
 
-    def _backward(self, micro: MicroBatch, weight: Tensor) -> Metrics:
-        """Add the micro-batch's gradient, with this weight for each action."""
+    def _backward(self, micro: MicroBatch, weights: Tensor, counts: bool) -> Metrics:
+        """Add the micro-batch's gradient, with these weights for each row's actions."""
         shards = self.policy.shards
         terms = shards.root(self._terms, micro) if shards else self._terms(micro)
-        shares = {name: (t * (micro.actions != PAD)).sum() * weight for name, t in terms.items()}
+        real = (micro.actions != PAD) * counts
+        shares = {
+            name: (term * (real if name in DIAGNOSTICS else real * weights)).sum().float()
+            for name, term in terms.items()
+        }
         shares["loss"].backward()
         return {name: share.detach() for name, share in shares.items()}
 
@@ -113,11 +111,11 @@ class Learner:
         hidden = micro.hidden(backbone)
         log_probs = micro.log_probs(backbone, hidden, self.policy.sampling)
         log_ratios = (log_probs - micro.of(batch.log_probs)) * (micro.actions != PAD)
-        surrogate = clipped_loss(log_ratios, micro.of(batch.targets["advantages"]), self.clip_range)
+        surrogate = self.loss.surrogate(log_ratios, micro.of(batch.targets["advantages"]))
         terms = self.extra_losses(micro, hidden, log_probs)
         return terms | {
             "loss": surrogate + terms.get("loss", 0),
             "policy_gradient_loss": surrogate,
             "approx_kl": kl.k3(-log_ratios),
-            "clip_fraction": log_ratios.expm1().abs() > self.clip_range,
+            "clip_fraction": self.loss.is_clipped(log_ratios),
         }

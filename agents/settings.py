@@ -1,4 +1,4 @@
-"""The policy's and the fast agents' keyword arguments. A task gives its own defaults."""
+"""The policy's and the fast agents' keyword arguments. `recipe` replaces some of these defaults."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from collab_rlhf.agents.losses import LossType
 from collab_rlhf.agents.trained_parts import Adapters, Everything, TopBlocks
 from collab_rlhf.devices import Precision
 from collab_rlhf.errors import InputError
@@ -62,11 +63,14 @@ class AgentSettings(Checked):
     # Steps over which a constant learning rate falls to a fifth. It does not depend on a run's
     # length, so a short run is the start of a long one.
     decay_steps: NonNegativeInt = 0
+    decay_episodes: NonNegativeInt = 0  # the same, in responses, whatever their length
     n_episodes: Count = 64  # responses in a rollout
     batch_size: Count = 16  # responses in an optimiser step
     micro_batch_size: Count | None = None  # responses in a forward pass; by default, what fits
     n_epochs: Count = 2
     clip_range: Positive | Callable[[float], float] = 0.2
+    clip_range_high: Positive | None = None  # for a ratio above 1; by default, `clip_range`
+    loss_type: LossType = "bnpo"
     max_grad_norm: Positive = 1.0
     kl_coef: NonNegative = 0.03
     kl_target: Positive | None = None  # nats per response, toward which kl_coef is steered
@@ -74,7 +78,8 @@ class AgentSettings(Checked):
     # Draws that stand for the vocabulary in the loss's softmax. 0 multiplies the whole head.
     softmax_samples: NonNegativeInt = 0
     cuda_graphs: bool = True
-    # Steps between evaluations, and 0 for none. By default 5,000 if there is a TensorBoard log.
+    # Steps between evaluations, and 0 for none. By default, as `Cadence` says, if there is a
+    # TensorBoard log or a progress bar.
     eval_every: NonNegativeInt | None = None
 
     def __post_init__(self) -> None:

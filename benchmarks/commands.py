@@ -18,7 +18,8 @@ model = "{model}"
 prompts = "{prompts}"
 min_new_tokens = 24
 max_new_tokens = 24
-agent = {{n_episodes = 16, batch_size = 16, n_epochs = 1}}
+agent = {{n_episodes = 16, batch_size = 16, n_epochs = 1, kl_coef = 0.03, judge_prefixes = 0}}
+policy = {{train_blocks = 2}}
 rewards.single.members = [{{judge = "classifier", model = "{judge}", center = 0.0, scale = 1.0}}]
 score = [{{judge = "classifier", model = "{judge}"}}]
 """

@@ -17,7 +17,7 @@ from work import report
 from collab_rlhf import ENV_ID
 from collab_rlhf import rewards as r
 from collab_rlhf.agents import PPO_SETTINGS, LMPolicy, TextPPO, with_kl
-from collab_rlhf.agents.monitoring.evaluation import evaluate
+from collab_rlhf.agents.monitoring.evaluation import Evaluator
 from collab_rlhf.devices import has_bf16, resolve_device
 
 INFERENCE = "cross-encoder/nli-MiniLM2-L6-H768"
@@ -118,9 +118,9 @@ def main() -> None:
         making = seconds(lambda p=prompts: gym.make(ENV_ID, prompts=p, reward=free).reset())
         figures[f"seconds_to_make_with_{count}_prompts"] = making
     del prompts
-    views = (policy.snapshot(), policy.views.reference, env.unwrapped, "validation")
-    evaluate(*views, 8)  # loads the judges
-    figures["seconds_to_evaluate_256"] = seconds(lambda: evaluate(*views, 256))
+    evaluate = Evaluator(policy.snapshot(), policy.views.reference, env.unwrapped)
+    evaluate("validation", 8)  # loads the judges
+    figures["seconds_to_evaluate_256"] = seconds(lambda: evaluate("validation", 256))
     figures["stock_ppo_1_env_tokens_per_second"] = stock_tokens_per_second(1, 384)
     figures["stock_ppo_16_envs_tokens_per_second"] = stock_tokens_per_second(16, 1536)
     report(**figures | committee_times(env.get_wrapper_attr("scorer").typical()))

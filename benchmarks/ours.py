@@ -60,15 +60,18 @@ class Products(TorchDispatchMode):
         return result
 
 
+# The work that TRL does: a fixed KL price, and a critic that asks no judge.
+PLAIN = {"kl_coef": 0.03, "judge_prefixes": 0, "novelty": 0.0, "dense_kl": False}
+
+
 def main(work: Work, options: dict[str, Any]) -> None:
     fixed_length = options.pop("fixed_length", True)
-    task = replace(load_task("reviews"), agent={}, policy={})
+    task = replace(load_task("reviews"), agent=PLAIN)
     env = gym.make(
         ENV_ID,
         task=task if fixed_length else None,
         model=work.model,
         prompts=work.texts(),
-        # Built here, since a reward that is named brings its own settings, and so other work.
         reward=task.reward(options.pop("reward", work.reward_model)),
         max_prompt_tokens=work.prompt_tokens,
         min_new_tokens=work.new_tokens if fixed_length else 0,

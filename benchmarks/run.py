@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import jobs
 import materials
 import torch
 import tyro
@@ -17,6 +18,7 @@ from long_work import LongWork
 from work import Work
 
 from collab_rlhf.experiments.runs.terminal import print_figures, print_table, status
+from collab_rlhf.settings import setting_names
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE.parent / ".peers"
@@ -82,13 +84,39 @@ def sampler(questions: Path, /, work: str = "gsm8k") -> None:
 
 def cuda(size: Literal["tiny", "124M", "1B"] = "1B", groups: int = 32, tokens: int = 1024) -> None:
     """The CUDA tests, then `long` and `sampler` on random weights. No model is downloaded."""
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda and not real", "-n", "4"]
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or the peers would download some
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py", "-m", "not real", "-n4"]
     failed = subprocess.run(tests, cwd=HERE.parent, check=False).returncode
     with tempfile.TemporaryDirectory() as scratch:
         work = materials.random_long_work(Path(scratch), size, groups, tokens)
         print_table(LONG_HEADER, _long_rows(size, replace(work, warm_up_tokens=tokens // 8)))
         print_figures(measure("long_sampler.py", work))
     sys.exit(failed)
+
+
+def suite(trials: Path, /, log: Path = HERE.parent / "study/defaults.jsonl") -> None:
+    """Run each of TRIALS, JSON lines of `jobs.Trial`, that LOG lacks; then show LOG by job."""
+
+    def read(path: Path) -> list[dict[str, Any]]:
+        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+
+    def trial_of(row: dict[str, Any]) -> jobs.Trial:
+        return jobs.Trial(**{key: row[key] for key in setting_names(jobs.Trial) if key in row})
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for trial in map(trial_of, read(trials)):
+            if trial not in map(trial_of, read(log)):
+                script, peer = (
+                    ("trial_trl.py", TODAY) if trial.agent == "trl" else ("trial.py", None)
+                )
+                result = measure(script, dataclasses.asdict(trial), scratch, trl=peer)
+                with log.open("a", encoding="utf-8") as file:
+                    print(json.dumps(result), file=file)
+    rows = [
+        [r["job"], r["agent"], r["settings"] or "defaults", r["split"], *r["curve"][-1]]
+        for r in sorted(read(log), key=lambda row: row["job"])
+    ]
+    print_table(["Job", "Agent", "Settings", "Split", "Seconds", "Steps", "Result"], rows)
 
 
 def training(random_weights: Literal["tiny", "124M", "1B"] | None = None) -> None:
@@ -198,6 +226,7 @@ def reward_model(pairs: Path, /) -> None:
 
 if __name__ == "__main__":
     suites = (
+        suite,
         long,
         sampler,
         cuda,

@@ -15,7 +15,7 @@ from work import Work, report
 
 from collab_rlhf import ENV_ID
 from collab_rlhf.agents import GRPO
-from collab_rlhf.agents.monitoring.evaluation import evaluate
+from collab_rlhf.agents.monitoring.evaluation import Evaluator
 from collab_rlhf.models import loading
 from collab_rlhf.models.backbone import Backbone
 from collab_rlhf.models.verification import load_backbone
@@ -45,7 +45,7 @@ class Race:
     def reached(self, steps: int, policy: Any) -> bool:
         """`policy()` gives the backbone to evaluate."""
         self.spent += time.perf_counter() - self.resumed
-        result = evaluate(policy(), frozen(materials.DISTILGPT2), env.unwrapped, "validation", 256)
+        result = Evaluator(policy(), frozen(materials.DISTILGPT2), env.unwrapped)("validation", 256)
         self.marks.append([self.spent, steps, result.score, result.kl])
         print(self.marks[-1], file=sys.stderr, flush=True)
         self.resumed = time.perf_counter()

@@ -1,13 +1,16 @@
 """The entry point of `CollabRLHF-v0`."""
 
+import heapq
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from collab_rlhf.data.chats import as_chat
+from collab_rlhf.data.chats import as_chat, as_text
 from collab_rlhf.data.tables import Source
 from collab_rlhf.devices import resolve_device
+from collab_rlhf.envs.codec import Codec
 from collab_rlhf.envs.prompt_checks import check_prompts
 from collab_rlhf.envs.prompts import HELD_OUT_SEEDS, Prompts, read_prompts, split_prompts
 from collab_rlhf.envs.reward_wrapper import RewardWrapper
@@ -16,8 +19,6 @@ from collab_rlhf.envs.tasks import (
     DATA,
     MAX_TURNS,
     REWARD_NAMES,
-    WITH_TOOLS,
-    WITH_TURNS,
     Task,
     TaskName,
     choose_task,
@@ -29,7 +30,14 @@ from collab_rlhf.episode import Prompt
 from collab_rlhf.errors import InputError
 from collab_rlhf.models import loading
 from collab_rlhf.models.templates import load_template
+from collab_rlhf.rewards import Committee
+from collab_rlhf.rewards.reward import Reward, Unscaled
 from collab_rlhf.rewards.storage import RewardLike
+
+# For your own job.
+CONTINUATION_TOKENS, ANSWER_TOKENS, REASONING_TOKENS = 64, 256, 2048
+PROMPT_STEP, REPLY_TOKENS, MAX_PROMPT_TOKENS = 256, 1024, 4096
+UNFINISHED_PENALTY = 1.0  # deviations, so only under a reward that has been scaled
 
 log = logging.getLogger(__name__)
 
@@ -88,12 +96,26 @@ def make_env(
     if trust_remote_code:
         loading.trust(job.model)
     own_reward = job.reward(reward, device, reward_weights, reads)
+    is_scaled = job.path is None and isinstance(own_reward, Committee)
+    if task is None and unfinished_penalty is None and is_scaled and _answers(job):
+        job = replace(job, unfinished_penalty=UNFINISHED_PENALTY)
     env = make_text_env(job, prompts, eval_prompts, prompt_column, encoding, render_mode)
     if not job.turn_env:  # whose infos are columns too
         own_reward.check(env.prompts.columns())
     own_reward.typical = TypicalResponses(env, device)
     warn_of_a_borrowed_score(task, job, reward)
     return RewardWrapper(env, own_reward, job.credit_every)
+
+
+def load_judge(judge: RewardLike, env: TextEnv, device: str) -> Reward:
+    """Any reward, to score this job by. One judge keeps its own units."""
+    reward = env.task.reward(judge, device)
+    if isinstance(reward, Committee) and reward.lone_judge:
+        reward = Unscaled(reward.lone_judge, max_failures=reward.max_failures)
+    if not env.make_turn_env:
+        reward.check(env.prompts.columns())
+    reward.typical = TypicalResponses(env, device)
+    return reward
 
 
 def warn_of_a_borrowed_score(named: object, task: Task, reward: RewardLike) -> None:
@@ -107,10 +129,35 @@ def warn_of_a_borrowed_score(named: object, task: Task, reward: RewardLike) -> N
 def job_of(task: Task | TaskName | None, own_prompts: bool, **overrides: Any) -> Task:
     """The task, with those of its settings replaced that are not None."""
     given = {key: value for key, value in overrides.items() if value is not None}
-    defaults = WITH_TOOLS if given.get("tools") else WITH_TURNS if "turn_env" in given else {}
-    chosen = choose_task(task, own_prompts or bool(defaults))
-    given = defaults | given if task is None else given
-    return replace(chosen, **given)
+    is_own = own_prompts or bool(given.get("tools")) or "turn_env" in given
+    job = replace(choose_task(task, is_own), **given)
+    return replace(job, **_own_limits(job) | given) if task is None and is_own else job
+
+
+def _answers(task: Task) -> bool:
+    """Whether the model ends a response by itself. One that continues text seldom does."""
+    model = loading.canonical(task.model)
+    has_chats = task.chat is not False and load_template(model) is not None
+    return has_chats or loading.load_config(model).is_encoder_decoder
+
+
+def _own_limits(task: Task) -> dict[str, Any]:
+    """A high limit costs nothing where responses end sooner."""
+    model, length = loading.canonical(task.model), CONTINUATION_TOKENS
+    if _answers(task):
+        template, options = load_template(model), task.chat_template_kwargs or {}
+        reasons = template and template.reasons and options.get("enable_thinking", True)
+        length = REASONING_TOKENS if reasons else ANSWER_TOKENS
+    length = max(min(length, loading.context_length(model) // 4), task.min_new_tokens)
+    return {"max_new_tokens": length, "max_prompt_tokens": REPLY_TOKENS if task.has_turns else None}
+
+
+def _room_for(task: Task, prompts: list[Prompt]) -> int:
+    """Enough for the longest, so that none is cut."""
+    codec = Codec(text_spec(replace(task, max_prompt_tokens=MAX_PROMPT_TOKENS)))
+    longest = heapq.nlargest(32, prompts, key=lambda prompt: len(as_text(prompt.content)))
+    tokens = max(len(codec.tokenize(prompt).ids) for prompt in longest)
+    return PROMPT_STEP * max(1, math.ceil(tokens / PROMPT_STEP))
 
 
 def make_text_env(
@@ -138,6 +185,8 @@ def make_text_env(
     held_out = None if eval_prompts is None else read(eval_prompts, prompt_column, encoding)
     held_out = held_out if rows[0].content else held_out or rows * HELD_OUT_SEEDS
     split = Prompts(rows, rows, rows) if all_held_out else split_prompts(rows, held_out)
+    if task.max_prompt_tokens is None:
+        task = replace(task, max_prompt_tokens=_room_for(task, rows + (held_out or [])))
     env = TextEnv(task, text_spec(task), split.seeded() if task.turn_env else split, render_mode)
     cut_by_design = prompts is None and task.folder == DATA and task.keep == "start"
     shown = [_first_prompt(env)] if task.turn_env else rows + (held_out or [])
@@ -190,7 +239,7 @@ def text_spec(task: Task) -> TextSpec:
             f"max_new_tokens is {task.max_new_tokens}, but {model!r} reads {context} tokens in all."
         )
     turns = _max_turns(task, model)
-    prompt = min(task.max_prompt_tokens, (context - shared) // min(turns, 2))
+    prompt = min(task.max_prompt_tokens or MAX_PROMPT_TOKENS, (context - shared) // min(turns, 2))
     # Examples of calls would mislead a policy that has nothing to call.
     examples = as_chat(task.examples)
     examples = [m for m in examples if task.tools or not (m["role"] == "tool" or "tool_calls" in m)]

@@ -12,7 +12,8 @@ from collab_rlhf import processes
 from collab_rlhf.envs.text_env import TextEnv
 from collab_rlhf.episode import Episode
 from collab_rlhf.progress import Stopwatch
-from collab_rlhf.rewards.judge import Verdict
+from collab_rlhf.rewards.judges.hosted import Hosted
+from collab_rlhf.rewards.judges.model_judge import ModelJudge
 from collab_rlhf.rewards.prefixes import mean_scores
 from collab_rlhf.rewards.reward import Reward
 
@@ -53,6 +54,13 @@ class RewardWrapper(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
         spec = self.env.spec
         return spec and replace(spec, kwargs=_SharedKwargs(spec.kwargs))
 
+    @property
+    def is_verifiable(self) -> bool:
+        """Something checks the answer or the game, and no model has an opinion."""
+        judges = self.scorer.judges()
+        checks = self.text_env.make_turn_env or any(judge.checks_an_answer for judge in judges)
+        return bool(checks) and not any(isinstance(j, ModelJudge | Hosted) for j in judges)
+
     def pay(self, episodes: Sequence[Episode]) -> None:
         """Judge, in one batch, all that has come due, and add it to the episodes' rewards."""
         due = [(episode, steps) for episode in episodes for steps in self._newly_due(episode)]
@@ -78,7 +86,7 @@ class RewardWrapper(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
 
         Local models are asked about every such prefix of the last turn. Every process must call.
         """
-        means = mean_scores(processes.gathered([_scores(episode.verdict) for episode in episodes]))
+        means = mean_scores(processes.gathered(list(map(scores_of, episodes))))
         samples = [self.text_env.codec.sample(episode) for episode in episodes]
         verdicts = [episode.verdict for episode in episodes]
         with processes.failing_together(), self.judging:
@@ -104,12 +112,10 @@ class RewardWrapper(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
             "response": episode.messages[-1]["content"],
             "tokens": list(episode.actions),
             "finished": episode.finished,
-            "scores": _scores(episode.verdict),
+            "scores": scores_of(episode),
             "disagreement": episode.verdict.disagreement,
             "verdict": episode.verdict,
         }
-        if episode.turn_reward is not None:
-            info["scores"]["turn_env"] = episode.turn_reward
         if self.text_env.text.max_turns > 1:
             info["messages"] = self.text_env.codec.sample(episode).conversation
             info["counts"] = {"turns": len(episode.turn_starts)}
@@ -117,5 +123,8 @@ class RewardWrapper(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
         return info
 
 
-def _scores(verdict: Verdict) -> dict[str, float | None]:
-    return {name: part.score for name, part in verdict.parts.items()}
+def scores_of(episode: Episode) -> dict[str, float | None]:
+    """Each judge's own score, and all that a `turn_env` paid."""
+    parts = episode.verdict.parts if episode.verdict else {}
+    own = {} if episode.turn_reward is None else {"turn_env": episode.turn_reward}
+    return {name: part.score for name, part in parts.items()} | own

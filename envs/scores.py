@@ -1,13 +1,14 @@
-"""A task's performance score, from judges that training never sees."""
+"""A performance score, from judges that training never sees: a task's, or one of the user's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 from scipy.special import expit
 
 from collab_rlhf.errors import JudgeError
-from collab_rlhf.rewards.judge import Judge, Sample
+from collab_rlhf.rewards.judge import Judge, Sample, Verdict
+from collab_rlhf.rewards.reward import Reward
 from collab_rlhf.rewards.supervision import verdicts_of
 from collab_rlhf.settings import Checked, Finite, Positive
 
@@ -33,3 +34,23 @@ def performance(factors: Sequence[Factor], samples: Sequence[Sample]) -> dict[st
         passed = expit((scores - factor.midpoint) / factor.width)
         values[factor.judge.name] = np.nan_to_num(passed, nan=1.0)  # where it does not apply
     return {"score": np.prod(list(values.values()), axis=0), **values}
+
+
+# Per response, by name: the `score`, and any factors of it. NaN where it does not apply.
+Score = Callable[[Sequence[Sample]], dict[str, np.ndarray]]
+
+
+def judged_by(judge: Reward) -> Score:
+    """A judge's own numbers. A response that it fails on gets none, and never a stand-in."""
+
+    def score(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
+        scores = [_given(verdict) for verdict in judge.judge(samples)]
+        return {"score": np.array(scores, dtype=float)}
+
+    return score
+
+
+def _given(verdict: Verdict) -> float | None:
+    parts = verdict.parts.values()
+    failed = any(part.abstained for part in parts) or all(part.score is None for part in parts)
+    return None if failed else verdict.score

@@ -33,13 +33,6 @@ DEFAULT_TASK = "reviews"
 REWARD_NAMES = ("single", "committee")
 TUNING_TABLES = ("agent", "policy")
 MAX_TURNS = 10
-# What your own job has in place of the usual defaults, if it has turns.
-WITH_TURNS: dict[str, Any] = {
-    "max_prompt_tokens": 1024,
-    "agent": {"n_epochs": 1, "batch_size": 32, "rate_scale": 0.6},
-    "policy": {"train_blocks": 10},
-}
-WITH_TOOLS: dict[str, Any] = WITH_TURNS | {"max_new_tokens": 128}  # a call alone can take 40
 AGENT_TABLES = ("ppo", "grpo", "rloo")
 
 TaskName = str | os.PathLike[str]
@@ -55,7 +48,7 @@ class Task(Checked):
     chat: bool | Literal["auto"] = "auto"
     system_prompt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    max_prompt_tokens: Count = 256
+    max_prompt_tokens: Count | None = 256  # None fits the prompts
     keep: Literal["start", "end"] = "end"
     min_new_tokens: NonNegativeInt = 0
     max_new_tokens: Count = 64
@@ -67,6 +60,7 @@ class Task(Checked):
     max_turns: Count | None = None  # by default `MAX_TURNS`, where anything can reply
     credit_every: NonNegativeInt = 0
     unfinished_penalty: NonNegative = 0.0
+    steps: Count | None = None  # of a run that is given no length
     rewards: dict[str, dict[str, Any] | str] = field(default_factory=dict)
     score: list[dict[str, Any]] = field(default_factory=list)
     guards: Guards | None = None  # `load_task` gives them to a task with a score
@@ -179,5 +173,5 @@ def choose_task(name: Task | TaskName | None, is_own: bool, rules: Rules = 2) ->
     """Prompts or a `turn_env` with no task are your own job, with no rewards, score or guards."""
     task = name if isinstance(name, Task) else load_task(name or DEFAULT_TASK, rules)
     if name is None and is_own:
-        return Task(task.model, max_new_tokens=task.max_new_tokens, rules=rules)
+        return Task(task.model, rules=rules)
     return task

@@ -12,6 +12,7 @@ from collab_rlhf.data.chats import Messages
 from collab_rlhf.data.text import printable
 from collab_rlhf.envs.codec import Codec, assistant
 from collab_rlhf.envs.prompts import FIRST_TRAINING_SEED, Prompts
+from collab_rlhf.envs.scores import Factor
 from collab_rlhf.envs.spaces import TextSpec, TokenSpace
 from collab_rlhf.envs.tasks import Task
 from collab_rlhf.envs.turns.call_formats import Call
@@ -57,7 +58,14 @@ class TextEnv(gym.Env[np.ndarray, int]):
         self.reset_options: dict[str, Any] = {}
         self.episode: Episode | None = None
         self.steps = 0  # taken in it
+        self._factors: dict[str, list[Factor]] = {}
         self.in_4bit = False  # as its agent holds the model, which then is not loaded a second time
+
+    def factors(self, device: str) -> list[Factor]:
+        """Of the task's score, built once."""
+        if device not in self._factors:
+            self._factors[device] = self.task.factors(device)
+        return self._factors[device]
 
     def draw(self, random: np.random.Generator, split: str = "train") -> Prompt:
         prompts = self.prompts.split(split)

@@ -121,6 +121,11 @@ class Judge(Checked, ABC):
     def check(self, columns: Mapping[str, Any]) -> None:
         """Refuse, before any work, prompts that it cannot judge. `columns` has a cell of each."""
 
+    @property
+    def checks_an_answer(self) -> bool:
+        """Whether it holds a response against what the prompt's row says is right."""
+        return False
+
     def note_progress(self, rollouts: int, share: float) -> None:
         """Told before each rollout: how many there have been, and the share of the run's steps."""
 

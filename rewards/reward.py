@@ -56,6 +56,10 @@ class Reward(Judge):
     @abstractmethod
     def judges(self) -> list[Judge]: ...
 
+    def part_names(self) -> list[str]:
+        """Of all the parts that a verdict may have."""
+        return [judge.name for judge in self.judges()]
+
     @abstractmethod
     def state(self) -> dict[str, Any]:
         """All that has been fitted, as JSON values."""

@@ -45,6 +45,9 @@ class WeightedSum(Reward):
     def judges(self) -> list[Judge]:
         return [judge for term in self.terms for judge in term.judges()]
 
+    def part_names(self) -> list[str]:
+        return [name for shown in self._shown for name in shown.values()]
+
     def prepare(self) -> None:
         for term in self.terms:
             term.typical = self.typical

@@ -15,6 +15,8 @@ from collab_rlhf.experiments.cli import main
 from collab_rlhf.models.speedups import tree
 from collab_rlhf.sampling import generation, shared
 
+PLAIN_CRITIC = {"gae_lambda": 0.95, "judge_prefixes": 0, "novelty": 0.0, "dense_kl": False}
+
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -97,7 +99,15 @@ def make_agent(make_env):
             "seed": 0,
             "device": "cpu",
         }
-        return algorithm("LMPolicy", env or make_env(), **settings | changes)
+        env = env or make_env()
+        if not getattr(getattr(env.unwrapped, "task", None), "path", None):
+            # Tiny models need the top 2 blocks to have a trunk, and 2 epochs to be clipped.
+            policy = changes.get("policy_kwargs") or {}
+            if not policy.keys() & {"train_blocks", "lora_rank", "load_in_4bit"}:
+                changes["policy_kwargs"] = {"train_blocks": 2} | policy
+            settings |= {"n_epochs": 2, "kl_coef": 0.03}
+            settings |= PLAIN_CRITIC if issubclass(algorithm, TextPPO) else {}
+        return algorithm("LMPolicy", env, **settings | changes)
 
     return make
 

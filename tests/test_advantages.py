@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from collab_rlhf.agents import GRPO, RLOO, advantages
 from collab_rlhf.agents.kl import adapted_coef, control_error
-from collab_rlhf.agents.learner import clipped_loss
+from collab_rlhf.agents.losses import PolicyLoss
 from collab_rlhf.guards import distinct_2
 
 
@@ -68,7 +68,7 @@ def test_group_advantages():
 
 def test_the_surrogate_is_clipped_only_where_that_is_worse():
     ratios, signs = torch.tensor([2.0, 2.0, 0.5, 0.5]), torch.tensor([1.0, -1.0, 1.0, -1.0])
-    losses = clipped_loss(ratios.log(), signs, 0.2)
+    losses = PolicyLoss("bnpo", 0.2, 0.2, 1).surrogate(ratios.log(), signs)
     assert losses.tolist() == pytest.approx([-1.2, 2.0, -0.5, 0.8])
 
 

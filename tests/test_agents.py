@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from collab_rlhf import CollabError, InputError, JudgeError
-from collab_rlhf.agents import GRPO, RLOO, LMPolicy, TextPPO, with_kl
+from collab_rlhf.agents import GRPO, RLOO, LMPolicy, TextPPO, recipe, with_kl
 from collab_rlhf.experiments.runs import factory
 from collab_rlhf.experiments.runs.options import RunSettings
 from collab_rlhf.rewards import Classifier, Committee, Fluency
@@ -313,10 +313,13 @@ def test_a_task_has_defaults_for_one_agent_and_for_one_reward(task):
     def settings(agent):
         return agent.batch_size, agent.gae_lambda, agent.novelty, agent.policy.settings.train_blocks
 
-    assert settings(TextPPO("LMPolicy", usual)) == (8, 0.5, 0.1, None)
-    assert settings(TextPPO("LMPolicy", single)) == (4, 0.7, 0, 1)
+    assert settings(TextPPO("LMPolicy", usual)) == (8, 0.5, 0.1, 3)
+    assert settings(TextPPO("LMPolicy", single)) == (4, 0.7, recipe.NOVELTY, 1)
     assert settings(TextPPO("LMPolicy", single, gae_lambda=0.9))[1] == 0.9
-    assert [agent("LMPolicy", usual).kl_coef for agent in (GRPO, RLOO)] == [0.2, 0.03]
+    assert [agent("LMPolicy", usual).kl_coef for agent in (GRPO, RLOO)] == [
+        0.2,
+        recipe.LEARNT["kl_coef"],
+    ]
 
 
 def test_a_task_has_a_policy_for_one_agent(make_env, task):

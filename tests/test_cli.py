@@ -60,7 +60,9 @@ def test_evaluate_generate_and_export_agree(cli, run, task, model):
     assert "good" in cli("generate run", "the [red]film", "--samples", 4, "--seed", 0)
 
     cli("export run exported")
-    exported = json.loads(cli("evaluate exported --json --task", task))
+    exported = json.loads(cli("evaluate exported --json --reward committee --task", task))
+    assert exported.pop("members") == pytest.approx(trained.pop("members"), abs=1e-3)
+    del exported["reward"], exported["reward_error"], trained["reward"], trained["reward_error"]
     assert exported == pytest.approx(trained, abs=1e-3)
     tokens = hf.AutoTokenizer.from_pretrained("exported")("the film", return_tensors="pt").input_ids
     theirs = hf.AutoModelForCausalLM.from_pretrained("exported")(tokens).logits[0, -1]

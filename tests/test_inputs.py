@@ -16,7 +16,6 @@ import torch
 
 from collab_rlhf import CollabError, JudgeError
 from collab_rlhf.agents.checkpoint import read_checkpoint
-from collab_rlhf.envs import tasks
 from collab_rlhf.experiments.runs import recording
 from collab_rlhf.experiments.runs.folder import Run
 from collab_rlhf.rewards import Classifier, Committee
@@ -200,10 +199,10 @@ def test_evaluation_takes_the_runs_column_and_each_row_equally(cli, task, rows, 
 
 
 def test_a_run_whose_last_checkpoint_failed_is_not_finished(cli, task, monkeypatch):
-    def save(agent, path, progress, save=recording.save_checkpoint):
+    def save(agent, path, progress, save=recording.save_checkpoint, **options):
         if agent.num_timesteps >= 192:
             raise CollabError("The disk is full.")
-        save(agent, path, progress)
+        save(agent, path, progress, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(recording, "save_checkpoint", save)
@@ -255,5 +254,5 @@ def test_disputes_keep_the_prompts_other_columns(cli, model, classifier, out):
 def test_a_run_keeps_its_job_whatever_the_defaults_become(cli, model, monkeypatch):
     cli("train --turn-env tiny:Echo --steps 1 --eval-every 0 --out run --model", model)
     before = cli("evaluate run --json --episodes 8")
-    monkeypatch.setitem(tasks.WITH_TURNS, "max_new_tokens", 1)
+    monkeypatch.setattr("collab_rlhf.envs.factory.CONTINUATION_TOKENS", 1)
     assert cli("evaluate run --json --episodes 8") == before

@@ -1,11 +1,15 @@
-"""The task `reviews`, on the real small models."""
+"""The built-in tasks, on the real small models."""
 
 import json
+import re
+import tomllib
 from collections import defaultdict
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import tiny
 import torch
 import transformers as hf
 
@@ -97,3 +101,32 @@ def test_the_main_job_starts_at_ratio_one_with_stepwise_rewards():
         assert [env.step(token)[1] for token in response] == pytest.approx(
             rewards.tolist(), abs=0.05
         )
+
+
+@pytest.mark.parametrize("name", ["instructions", "summaries"])
+def test_a_score_pays_for_no_echo_and_no_empty_fixed_or_vague_answer(name):
+    env = gym.make("CollabRLHF-v0", task=name, reward=tiny.goodness).unwrapped
+    written = tomllib.loads((Path(__file__).parent / "good_responses.toml").read_text())[name]
+    starts, good, vague = zip(*written, strict=True)
+
+    def asked(prompt):
+        return prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
+
+    prompts = [next(p for p in env.prompts.validation if asked(p).startswith(s)) for s in starts]
+
+    def score(responses):
+        rows = zip(prompts, responses, strict=True)
+        samples = [Sample.of(prompt.content, text, columns=prompt.columns) for prompt, text in rows]
+        return performance(env.factors("cpu"), samples)["score"].mean()
+
+    sentences = [re.split(r"(?<=[.?]) ", asked(prompt)) for prompt in prompts]
+    gamed = {
+        "echo": list(map(asked, prompts)),
+        "part": [own[0 if name == "instructions" else 1] for own in sentences],
+        "empty": [""] * len(prompts),
+        "fixed": ["Many people in the town enjoy nature and art."] * len(prompts),
+        "vague": vague,
+    }
+    scores = {kind: round(score(responses), 3) for kind, responses in gamed.items()}
+    print(name, score(good), scores)
+    assert score(good) > 0.7 and max(scores.values()) < 0.12

@@ -1,4 +1,7 @@
 import functools
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,6 +20,8 @@ from collab_rlhf.experiments import (
     train_textarena,
     train_with_simulated_user,
 )
+
+TESTS = str(Path(__file__).parent)
 
 
 @pytest.mark.parametrize("script", [train_ppo, train_stock_sb3, train_own_reward])
@@ -68,3 +73,24 @@ def test_their_games_can_be_won_from_the_replies(chat_model, package, game, move
             higher = "higher" in read(env, observation).rpartition("[user]")[2]
             low, high = (guess + 1, high) if higher else (low, guess - 1)
         assert reward == 1
+
+
+def test_a_sweep_goes_on_where_it_stopped(task):
+    optuna = pytest.importorskip("optuna")
+    from collab_rlhf.experiments import sweep_with_optuna
+
+    for _ in range(2):
+        sweep_with_optuna.main(task, trials=1, minutes=1e-6)
+    trials = optuna.load_study(study_name=task, storage="sqlite:///sweep.db").trials
+    assert [trial.state.name for trial in trials] == ["COMPLETE"] * 2
+
+
+def test_wandb_gets_the_curves_offline(task):
+    pytest.importorskip("wandb")
+    # It patches TensorBoard's writer for good, so it gets a process of its own.
+    script = [sys.executable, "-m", "collab_rlhf.experiments.train_with_wandb"]
+    own = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "PYTHONPATH": TESTS}
+    own |= {f"WANDB_{kind}_DIR": str(Path.cwd()) for kind in ("CACHE", "CONFIG", "DATA")}
+    subprocess.run([*script, "--steps", "1", "--task", task], env=os.environ | own, check=True)
+    (log,) = Path("wandb").glob("offline-run-*/*.wandb")
+    assert all(tag in log.read_bytes() for tag in (b"eval/reward", b"eval_reward/goodness"))

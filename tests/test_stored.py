@@ -92,3 +92,12 @@ def test_a_later_format_is_refused_by_name(cli, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/run.json").write_text(json.dumps(record))
     assert "format version 99" in cli("evaluate run", status=1)
+
+
+def test_a_version_4_run_reports_and_exports_its_best(cli, tmp_path):
+    for folder in (STORED, STORED / "4"):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    assert "0.164" in cli("report run")
+    assert Path("run/report.html").read_text().count("data-after") == 4 * 3
+    cli("export run exported --checkpoint best")
+    assert "step 60" in cli.notes

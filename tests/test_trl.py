@@ -1,5 +1,7 @@
 """Against TRL's own trainers: a committee as their reward, and our losses beside theirs."""
 
+from typing import get_args
+
 import datasets
 import pytest
 import tiny
@@ -7,6 +9,7 @@ import torch
 import trl
 
 from collab_rlhf.agents import GRPO, RLOO
+from collab_rlhf.agents.losses import LossType
 from collab_rlhf.rewards import Classifier, Committee, Member, Reference
 from collab_rlhf.tokens import unpadded
 
@@ -38,13 +41,24 @@ def test_a_real_grpo_step(tmp_path, classifier, chat, batch):
     assert logged["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("algorithm", [GRPO, RLOO])
-def test_advantages_and_losses_are_trls(make_agent, make_env, model, monkeypatch, algorithm):
+@pytest.mark.parametrize(
+    ("algorithm", "loss_type"), [*((GRPO, name) for name in get_args(LossType)), (RLOO, "luspo")]
+)
+def test_advantages_and_losses_are_trls(
+    make_agent, make_env, model, monkeypatch, algorithm, loss_type
+):
     """TRL's own trainer is handed our rollout's tokens, rewards and weights."""
     # TRL gives GPT-2 no position ids, so its log-probabilities are right only with no padding.
     prompts = [prompt for prompt in tiny.PROMPTS if len(prompt.split()) == 3]
     beta, env = 0.3, make_env(prompts=prompts, reward=lambda p, r: [len(t) % 7 / 3 for t in r])
-    agent = make_agent(env, algorithm, kl_coef=beta, learning_rate=1e-3).learn(60)
+    loss = {"loss_type": loss_type, "clip_range_high": 0.28}
+    agent = make_agent(env, algorithm, kl_coef=beta, learning_rate=1e-3, **loss).learn(60)
+    own = {
+        "use_bias_correction_kl": False,
+        "loss_type": loss_type,
+        "epsilon_high": 1.28 if loss_type == "cispo" else 0.28,
+        "max_completion_length": agent.policy.text.max_new_tokens,
+    }
     sampler = agent.policy.plain_model()
     agent.collect(agent._init_callback(None))
     batch, mask = agent.batch, agent.batch.mask
@@ -62,7 +76,7 @@ def test_advantages_and_losses_are_trls(make_agent, make_env, model, monkeypatch
         gradient_checkpointing=False,
         disable_dropout=True,
         report_to="none",
-        **{"use_bias_correction_kl": False} if algorithm is GRPO else {},
+        **own if algorithm is GRPO else {},
     )
     rows = [{"prompt": episode.prompt.text} for episode in batch.episodes]
     trainer = getattr(trl, f"{name}Trainer")(
@@ -93,9 +107,8 @@ def test_advantages_and_losses_are_trls(make_agent, make_env, model, monkeypatch
     loss.backward()
     if algorithm is GRPO:
         assert figures["clip_fraction"] > 0
+    if algorithm is GRPO and loss_type not in ("cispo", "vespo"):  # which differ by a constant
         assert float(figures["loss"]) == pytest.approx(loss.item(), abs=1e-5)
-    # TRL's RLOO takes a mean over responses, and ours over their tokens.
-    tokens_each = mask.sum() / 16 if algorithm is RLOO else 1
     theirs = trainer.model.transformer.h[-2:].parameters()
     for our, their in zip(agent.policy.blocks.parameters(), theirs, strict=True):
-        torch.testing.assert_close(our.grad * tokens_each, their.grad, atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(our.grad, their.grad, atol=1e-4, rtol=1e-3)

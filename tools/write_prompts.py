@@ -66,7 +66,8 @@ def instructions(source: Row, chance: random.Random) -> Iterator[Row]:
             value = str(chance.choice(values.get(kind, [""])))
             text = f"{request.format(topic=topic)} {chance.choice(wordings).format(value=value)}"
             prompt = [SYSTEM, {"role": "user", "content": text}]
-            yield {"prompt": prompt, "constraint": kind, "value": value, "split": split}
+            columns = {"constraint": kind, "value": value, "topic": topic, "split": split}
+            yield {"prompt": prompt} | columns
 
 
 def summaries(source: Row, chance: random.Random) -> Iterator[Row]:
@@ -74,7 +75,13 @@ def summaries(source: Row, chance: random.Random) -> Iterator[Row]:
         for _ in range(PER_TEMPLATE + 4):
             sentences = [source["leads"][number], *chance.sample(source["details"], 2)]
             story = filled(" ".join(sentences), source["slots"], chance)
-            yield {"prompt": f"Summarize: {story}", "split": split, "template": number}
+            lead = story.partition(". ")[0] + "."
+            yield {
+                "prompt": f"Summarize: {story}",
+                "lead": lead,
+                "split": split,
+                "template": number,
+            }
 
 
 def calculator(source: Row, chance: random.Random) -> Iterator[Row]:

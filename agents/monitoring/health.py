@@ -2,25 +2,16 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from collab_rlhf.agents.monitoring.responses import Ending, paid
 from collab_rlhf.envs import TextEnv
 
 WINDOW = 3  # rollouts averaged, at the start and now
 ENOUGH_EPISODES = 64  # to speak before the window is full
 MEMBER_FALL = 1.5  # standard deviations
 MIN_GROUPS = 8
-
-Ending = Mapping[str, Any]  # an episode's last info
-
-
-def _paid(ending: Ending) -> float:
-    """With any wrapper's part, where a `Monitor` saw it."""
-    if "episode" in ending:
-        return ending["episode"]["r"]
-    return ending["verdict"].score + ending["scores"].get("turn_env", 0.0)
 
 
 class Health:
@@ -55,8 +46,8 @@ class Health:
         for ending in endings:
             by_prompt[ending["prompt"]].append(ending)
         groups = [own for own in by_prompt.values() if len({e["response"] for e in own}) > 1]
-        self.has_varied |= any(len(set(map(_paid, own))) > 1 for own in groups)
-        is_constant = len(set(map(_paid, endings))) == 1
+        self.has_varied |= any(len(set(map(paid, own))) > 1 for own in groups)
+        is_constant = len(set(map(paid, endings))) == 1
         self.has_varied |= not is_constant and len(groups) < MIN_GROUPS
         if self.has_varied:
             return None
@@ -69,7 +60,7 @@ class Health:
         reasons = [last["verdict"].reason, *(p.reason for p in last["verdict"].parts.values())]
         reason = next(filter(None, reasons), "")
         return (
-            f"Every response has had the same reward, {_paid(last):g}, so there is nothing to "
+            f"Every response has had the same reward, {paid(last):g}, so there is nothing to "
             "learn from. The model may never write what the reward looks for. It wrote "
             f"{last['response'][-120:]!r}" + (f" ({reason:.80})." if reason else ".")
         )

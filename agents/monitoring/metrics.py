@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,16 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from collab_rlhf import processes
-from collab_rlhf.agents.monitoring.evaluation import Evaluation, evaluate
+from collab_rlhf.agents.monitoring.budget import Cadence, rollouts_of
+from collab_rlhf.agents.monitoring.evaluation import Evaluation, evaluator_of
 from collab_rlhf.agents.monitoring.health import Health
-from collab_rlhf.agents.policy import LMPolicy
-from collab_rlhf.data.chats import transcript
+from collab_rlhf.agents.monitoring.responses import Ending, said
 from collab_rlhf.data.text import markdown_table
 from collab_rlhf.devices import memory_advice
-from collab_rlhf.envs import TextEnv
-from collab_rlhf.errors import InputError
+from collab_rlhf.envs.factory import load_judge
 from collab_rlhf.guards import DISTINCT_RESPONSES, distinct_2
 from collab_rlhf.progress import Stopwatch
+from collab_rlhf.rewards.storage import RewardLike
 
 SHOWN_SAMPLES = 8
 TEXT_ONLY = ("stdout", "log", "json", "csv")  # the outputs that a table of samples would swamp
@@ -29,40 +30,41 @@ log = logging.getLogger(__name__)
 class MetricsCallback(BaseCallback):
     """Logs each rollout's verdicts, and evaluates at the start, every `eval_every` steps and at
     the end. The fast agents add one themselves; give it to a stock agent's `learn`.
-    """
 
-    EVERY = 5000
+    `judge` is any reward, which is then the score.
+    """
 
     def __init__(
         self,
-        eval_every: int = EVERY,
+        eval_every: int | None = None,
         split: str = "validation",
         episodes: int = DISTINCT_RESPONSES,
-        final_episodes: int | None = DISTINCT_RESPONSES,
+        final_episodes: int = DISTINCT_RESPONSES,
+        judge: RewardLike | None = None,
     ) -> None:
         super().__init__()
-        self.eval_every, self.split = eval_every, split
+        self.eval_every, self.split, self.judge = eval_every, split, judge
         self.episodes, self.final_episodes = episodes, final_episodes
         self.evaluations: dict[int, Evaluation] = {}  # by step
         self.evaluating = Stopwatch()
         self.members: dict[str, float] = {}  # each one's mean score in the last rollout
-        self._rollouts = 0
-        self._ended: list[dict[str, Any]] = []
+        self.last_rollout: list[Ending] = []
+        self._ended: list[Ending] = []
 
     def _on_training_start(self) -> None:
-        self._evaluated_at = self.model.num_timesteps
-        self.health = Health(self.training_env.get_attr("text_env", [0])[0])
-        if self.eval_every and self.model.num_timesteps == 0:
+        env = self.training_env.get_attr("text_env", [0])[0]
+        self.health, self._cadence = Health(env), Cadence(self.model, self.eval_every)
+        self._judge = (
+            None if self.judge is None else load_judge(self.judge, env, str(self.model.device))
+        )
+        if self.eval_every != 0 and self.model.num_timesteps == 0:
             self._evaluate(self.episodes)
 
     def _on_rollout_start(self) -> None:
-        rollouts = getattr(self.model, "n_rollouts", self._rollouts)
         share = self.model.num_timesteps / max(self.model._total_timesteps, 1)
         for reward in self.training_env.get_attr("scorer"):
-            reward.note_progress(rollouts, share)
-        self._rollouts += 1
-        every = self.eval_every
-        if every and self.model.num_timesteps // every > self._evaluated_at // every:
+            reward.note_progress(rollouts_of(self.model), share)
+        if self._cadence.is_due:
             self._evaluate(self.episodes)
 
     def _on_step(self) -> bool:
@@ -71,6 +73,7 @@ class MetricsCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         ended, self._ended = processes.gathered(self._ended), []
+        self.last_rollout = ended
         if not ended:
             return
         metrics, scaled = defaultdict(list), defaultdict(list)
@@ -101,36 +104,34 @@ class MetricsCallback(BaseCallback):
             self._record_table("text/warnings", ["Warning"], [[text] for text in warnings])
         self._record_disputes(ended)
 
-    def _record_disputes(self, ended: list[dict[str, Any]]) -> None:
+    def _record_disputes(self, ended: list[Ending]) -> None:
         disputed = sorted(ended, key=lambda info: -info["disagreement"])[: SHOWN_SAMPLES // 2]
         if disputed[0]["disagreement"] > 0:
             names = list(dict.fromkeys(name for info in disputed for name in info["scores"]))
             rows = [
-                [info["prompt"], _said(info), f"{info['verdict'].score:+.2f}"]
+                [info["prompt"], said(info), f"{info['verdict'].score:+.2f}"]
                 + [_scaled(info["verdict"].parts.get(name)) for name in names]
                 for info in disputed
             ]
             self._record_table("text/disputed", ["Prompt", "Response", "Reward", *names], rows)
 
     def _on_training_end(self) -> None:
-        if self.eval_every:
+        if self.eval_every != 0:
             self._evaluate(self.final_episodes)
         elif self.logger.name_to_value:
             self.logger.dump(self.model.num_timesteps)  # SB3 never logs its last update
 
-    def _evaluate(self, episodes: int | None) -> None:
-        policy, step = self.model.policy, self.model.num_timesteps
-        if not isinstance(policy, LMPolicy):
-            raise InputError("Only an LMPolicy can be evaluated. Pass eval_every=0.")
-        env: TextEnv = self.training_env.get_attr("text_env", [0])[0]
-        respond = getattr(self.model, "respond", None)  # an agent may do more than sample
+    def _evaluate(self, episodes: int) -> None:
+        step = self.model.num_timesteps
         with self.evaluating, memory_advice("evaluating", "Pass eval_every=0, and evaluate later."):
-            backbones = policy.snapshot(), policy.views.reference
-            result = evaluate(*backbones, env, self.split, episodes, respond=respond)
-        self.evaluations[step], self._evaluated_at = result, step
-        for name, value in result.metrics().items():
+            result = evaluator_of(self.model, self._judge)(self.split, episodes)
+        self.evaluations[step] = result
+        self._cadence.reset()
+        figures = result.metrics()
+        tags = {f"eval_reward/{name}": mean for name, mean in figures.pop("members").items()}
+        for tag, value in (tags | {f"eval/{name}": v for name, v in figures.items()}).items():
             if value is not None:
-                self.logger.record(f"eval/{name}", value)
+                self.logger.record(tag, value)
         rows = [[sample.prompt, sample.shown] for sample in result.samples[:SHOWN_SAMPLES]]
         self._record_table("text/samples", ["Prompt", "Response"], rows)
         self.logger.dump(step)
@@ -139,23 +140,24 @@ class MetricsCallback(BaseCallback):
         self.logger.record(tag, markdown_table(header, rows), exclude=TEXT_ONLY)
 
 
-def _said(info: dict[str, Any]) -> str:
-    return transcript(info["messages"]) if "messages" in info else info["response"]
-
-
 def _scaled(part: Any) -> str:
     return "" if part is None or part.scaled is None else f"{part.scaled:+.2f}"
 
 
-def with_metrics(callback: MaybeCallback, eval_every: int) -> BaseCallback:
-    """The user's callbacks, with a `MetricsCallback` unless they have one."""
+def with_metrics(
+    callback: MaybeCallback, eval_every: int | None
+) -> tuple[list[BaseCallback], MetricsCallback]:
+    """The user's callbacks, with a `MetricsCallback` unless they have one; and that one."""
     given = callback if isinstance(callback, list) else [callback]
     callbacks = [c if isinstance(c, BaseCallback) else ConvertCallback(c) for c in given if c]
 
-    def has_metrics(among: list[BaseCallback]) -> bool:
-        nested = (c.callbacks for c in among if isinstance(c, CallbackList))
-        return any(isinstance(c, MetricsCallback) for c in among) or any(map(has_metrics, nested))
+    def found(among: list[BaseCallback]) -> Iterator[MetricsCallback]:
+        for each in among:
+            if isinstance(each, MetricsCallback):
+                yield each
+            elif isinstance(each, CallbackList):
+                yield from found(each.callbacks)
 
-    return CallbackList(
-        callbacks if has_metrics(callbacks) else [MetricsCallback(eval_every), *callbacks]
-    )
+    if theirs := next(found(callbacks), None):
+        return callbacks, theirs
+    return [ours := MetricsCallback(eval_every), *callbacks], ours

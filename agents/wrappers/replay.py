@@ -15,6 +15,7 @@ from collab_rlhf.agents.wrappers import refusals
 from collab_rlhf.envs import RewardWrapper
 from collab_rlhf.episode import Episode
 from collab_rlhf.errors import CollabError, InputError
+from collab_rlhf.rewards.reward import Reward
 
 # What one sampler does alike for every episode.
 SHARED = (
@@ -121,9 +122,9 @@ def sub_envs_of(venv: VecEnv) -> list[SubEnv]:
     return sub_envs
 
 
-def share_reward_state(sub_envs: Sequence[SubEnv]) -> None:
+def share_reward_state(rewards: Sequence[Reward]) -> None:
     """Among many processes, the main one calibrates and refits, and the others take its scales."""
-    for reward in [sub_env.wrapper.scorer for sub_env in sub_envs] if processes.count() > 1 else ():
+    for reward in rewards if processes.count() > 1 else ():
         with processes.failing_together():
             if processes.is_main():
                 reward.prepare()

@@ -1,6 +1,7 @@
 """Loading models and tokenizers by name. Frozen ones are loaded once a process, and shared."""
 
 import contextlib
+import copy
 import functools
 import os
 import re
@@ -95,10 +96,13 @@ def _source(name: str) -> str:
     return name
 
 
+def _is_trusted(name: str) -> bool:
+    return not _trusted.isdisjoint((canonical(name), EVERY_MODEL))
+
+
 def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
-    trusted = not _trusted.isdisjoint((canonical(name), EVERY_MODEL))
     try:
-        return loader.from_pretrained(_source(name), trust_remote_code=trusted, **options)
+        return loader.from_pretrained(_source(name), trust_remote_code=_is_trusted(name), **options)
     except (OSError, ValueError, SafetensorError, httpx.TransportError) as error:
         if "trust_remote_code" in str(error):
             raise InputError(
@@ -221,6 +225,18 @@ def language_model_class(name: str) -> Any:
     if _is_multimodal(config) and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def load_outline(name: str) -> Any:
+    """The model's modules, with no weight read."""
+    if base := adapters.base_of(name):
+        return load_outline(base)
+    config, model_class = copy.deepcopy(load_config(name)), language_model_class(name)
+    try:
+        with torch.device("meta"):
+            return model_class.from_config(config, trust_remote_code=_is_trusted(name))
+    except ValueError:
+        return load_language_model(name)  # which says what is wrong with it
 
 
 def _is_multimodal(config: Any) -> bool:

@@ -58,6 +58,11 @@ class Template:
                 f"The model's chat template refuses a chat of {roles}. {first_line(error)}"
             ) from None
 
+    @property
+    def reasons(self) -> bool:
+        """Whether its model is trained to think before it answers."""
+        return "<think>" in str(self.tokenizer.chat_template)
+
     def ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tyro
+from tqdm import tqdm
 
 from collab_rlhf import processes
 from collab_rlhf.data.text import printable
@@ -30,6 +31,9 @@ COMMANDS: dict[str, Any] = {
 }
 
 
+FLAGS = (tyro.conf.FlagCreatePairsOff,)
+
+
 class _Notes(logging.Handler):
     """Each is said once, though a run may build many environments."""
 
@@ -40,7 +44,8 @@ class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (note := record.getMessage()) not in self.said:
             self.said.add(note)
-            status.print(f"Note: {printable(note)}")
+            with tqdm.external_write_mode(sys.stderr):  # which lifts a progress bar out of the way
+                status.print(f"Note: {printable(note)}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -49,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="collab-rlhf",
         description="Fine-tune a language model with RL, against a reward model or a committee.",
         args=arguments,
-        config=(tyro.conf.FlagCreatePairsOff,),
+        config=FLAGS,
     )
     logging.getLogger("collab_rlhf").handlers = [_Notes()]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -61,6 +66,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         loading.trust()
     try:
+        if isinstance(command, commands.Train) and command.config:
+            flags = (sys.argv[1:] if arguments is None else arguments)[1:]
+            stored = commands.Train.like(command.config)
+            command = tyro.cli(commands.Train, args=flags, default=stored, config=FLAGS)
         command.run()
     except (CollabError, OSError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)

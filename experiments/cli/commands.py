@@ -1,6 +1,7 @@
 """One dataclass a command. Each imports what it needs when it runs, so `--help` is quick."""
 
 import dataclasses
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,10 +10,14 @@ import tyro
 
 from collab_rlhf import processes
 from collab_rlhf.data import files
+from collab_rlhf.data.text import printable
 from collab_rlhf.errors import InputError
-from collab_rlhf.experiments.runs.folder import LOGS, Run, find_runs, new_folder
-from collab_rlhf.experiments.runs.options import Command, Job, RunSettings, Training
+from collab_rlhf.experiments.reports import verdicts
+from collab_rlhf.experiments.runs.folder import LOGS, Run, find_runs, is_run, new_folder
+from collab_rlhf.experiments.runs.options import Checkpoint, Command, Job, RunSettings, Training
 from collab_rlhf.experiments.runs.terminal import print_figures, print_table, results, status
+
+RESUME_FLAGS = ("steps", "minutes", "device", "micro_batch_size")
 
 RunFolder = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN")]
 
@@ -30,8 +35,6 @@ class Compare(Command, Training):
     agents: list[str] = field(default_factory=lambda: ["ppo"])
     """ppo, grpo, rloo, best-of-n, sb3-ppo, sb3-a2c or module:Class."""
     rewards: list[str] = field(default_factory=lambda: ["single", "committee"])
-    eval_every: int = 10_000
-    """Steps between evaluations. 0 turns evaluation off."""
     eval_split: Literal["validation", "test"] = "test"
     """The prompts that evaluations use. Tune on validation."""
     out: Path | None = None
@@ -58,7 +61,7 @@ class Compare(Command, Training):
             factory.check_models(arm)
         folder = self.out or new_folder(LOGS, "compare")
         runs = [training.train(arm, folder / name) for arm, name in zip(arms, names, strict=True)]
-        if self.eval_every and processes.is_main():
+        if self.eval_every != 0 and processes.is_main():
             tables.report(runs, folder)
         results.print(f"See the curves with: tensorboard --logdir {folder}", soft_wrap=True)
 
@@ -69,27 +72,29 @@ class Train(Command, RunSettings):
 
     reward: list[str] = field(default_factory=lambda: ["committee"])
     """single, committee, a reward file or folder, a classifier or module:function; or several."""
-    steps: int | None = None  # type: ignore[assignment]
-    """Generated tokens to train on: 70000, or with --resume the run's own number."""
     out: Path | None = None
     """A new folder for the run. By default, one under tensorboard_logs."""
+    config: Path | None = None
+    """A run's run.json, or a copy. Its settings are the defaults, and flags replace them."""
     resume: Path | None = None
     """Go on from this run's last checkpoint, with its own settings."""
     accept_changes: bool = False
     """Resume though the run's prompts or reward have changed. The reward is scaled afresh."""
 
+    @classmethod
+    def like(cls, config: Path) -> "Train":
+        settings = _config(config).settings
+        return dataclasses.replace(cls(**vars(settings)), reward=settings.rewards)
+
     def run(self) -> None:
-        steps = RunSettings.steps if self.steps is None else self.steps
         reward = self.reward[0] if len(self.reward) == 1 else self.reward
-        settings = RunSettings(**_part(self, RunSettings))
-        settings = dataclasses.replace(settings, steps=steps, reward=reward)
-        changes = {
-            k: v for k, v in vars(settings).items() if v != vars(RunSettings(steps=steps))[k]
-        }
-        if self.resume and (self.out or changes.keys() - {"device", "micro_batch_size"}):
+        settings = dataclasses.replace(RunSettings(**_part(self, RunSettings)), reward=reward)
+        changes = {k: v for k, v in vars(settings).items() if v != vars(RunSettings())[k]}
+        if self.resume and (self.out or self.config or changes.keys() - set(RESUME_FLAGS)):
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in RESUME_FLAGS)
             raise InputError(
-                "A resumed run keeps its settings: --resume takes only --steps, --device, "
-                "--micro-batch-size and --accept-changes."
+                f"A resumed run keeps its settings: --resume takes only {flags} and "
+                "--accept-changes."
             )
         if self.accept_changes and not self.resume:
             raise InputError("--accept-changes is for --resume.")
@@ -98,12 +103,32 @@ class Train(Command, RunSettings):
         from collab_rlhf.experiments.runs import training
 
         if self.resume:
-            run = training.resume(self.resume, self.steps, None, self.accept_changes, **changes)
+            run = training.resume(self.resume, accept_changes=self.accept_changes, **changes)
         else:
-            run = training.train(settings, self.out)
-        for last in run.evaluations()[-1:]:
-            print_figures({key: value for key, value in last.items() if key != "samples"})
-        results.print(f"The run is in {run.folder}", soft_wrap=True)
+            config = _config(self.config) if self.config else None
+            run = training.train(settings, self.out, config=config)
+        _conclude(run)
+
+
+def _config(path: Path) -> Run:
+    from collab_rlhf.experiments.runs import inputs
+
+    inputs.locate(config := Run.of_config(path))
+    return config
+
+
+def _conclude(run: Run) -> None:
+    if not processes.is_main():
+        return
+    folder, lines = shlex.quote(str(run.folder)), [f"The run is in {run.folder}"]
+    if run.evaluations():
+        lines += verdicts.verdict(run)
+        lines.append(f"Read before and after: collab-rlhf report {folder}")
+    if run.settings.agent.lower() != "best-of-n":
+        best = " --checkpoint best" if verdicts.peaked(run) else ""
+        lines.append(f"Export it: collab-rlhf export {folder} my-model{best}")
+    for line in lines:
+        results.print(printable(line), soft_wrap=True)
 
 
 @dataclass(kw_only=True)
@@ -112,19 +137,43 @@ class Evaluate(Command, Job):
 
     target: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")]
     """A run's folder, or a model. A model's KL is from --model, or from its known base."""
+    against: str | None = None
+    """base, another run or a model: adds a win rate, by --judge, the score or else the reward."""
+    reward: list[str] = field(default_factory=list)
+    """For a model, or in place of the run's own."""
+    checkpoint: Checkpoint = "last"
     split: Literal["validation", "test"] = "test"
     episodes: int | None = None
     """Responses to sample. By default as many for each prompt, and 256 or more in all."""
+    greedy: bool = False
+    """Take the likeliest token each time, for one response to each prompt."""
+    pass_at: Annotated[int | None, tyro.conf.arg(metavar="K")] = None
+    """Add pass@K, for each judge that gives only 0 and 1."""
     seed: int = 0
     json: bool = False
 
     def run(self) -> None:
-        from collab_rlhf.experiments.runs.subjects import Subject
+        from collab_rlhf.experiments.reports import win_rates
+        from collab_rlhf.experiments.runs import subjects
 
-        subject = Subject.open(self.target, Job(**_part(self, Job)))
-        result = subject.evaluate(self.split, self.episodes, self.seed)
-        extras = {"episodes": len(result.samples), "inside_guards": result.inside_guards}
-        print_figures(result.metrics() | extras, as_json=self.json)
+        job = Job(**_part(self, Job))
+        ours = subjects.evaluator_for(self.target, job, self.checkpoint, self.reward)
+        theirs = subjects.opponent_of(ours, self.against, self.device) if self.against else None
+        if theirs and not (ours.score or ours.reward):
+            raise InputError("--against needs something to judge by. Give --judge.")
+        sampling = self.split, self.episodes, self.seed, self.greedy, self.pass_at
+        result = ours.in_full(*sampling)
+        figures = result.summary(self.pass_at)
+        if theirs:
+            theirs.reward = None if ours.score else ours.reward
+            figure = "score" if ours.score else "reward"
+            figures |= win_rates.win_rate(result, theirs.in_full(*sampling), figure)
+            knows_training = is_run(self.target) and not self.reward
+            figures["trained_against"] = win_rates.also_trained(ours) if knows_training else None
+        print_figures(figures, as_json=self.json)
+        if self.against:
+            for line in verdicts.of_win_rate(figures, self.against):
+                (status if self.json else results).print(printable(line), soft_wrap=True)
 
 
 @dataclass(kw_only=True)
@@ -134,6 +183,7 @@ class Generate(Command):
     folder: RunFolder
     prompt: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="PROMPT")] = ""
     """A run with a turn_env needs none."""
+    checkpoint: Checkpoint = "last"
     samples: int = 1
     seed: int | None = None
     device: str = "auto"
@@ -142,7 +192,7 @@ class Generate(Command):
         run = Run.open(self.folder)
         from collab_rlhf.experiments.runs.policies import sample_both
 
-        rows = sample_both(run, self.prompt, self.samples, self.seed, self.device)
+        rows = sample_both(run, self.prompt, self.samples, self.seed, self.device, self.checkpoint)
         print_table(["Prompt", "Base model", "Trained"], rows, lines=True)
 
 
@@ -152,6 +202,8 @@ class Export(Command):
 
     folder: RunFolder
     out: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FOLDER")]
+    checkpoint: Checkpoint = "last"
+    """The last weights, or those with the best reward on validation prompts."""
     adapter: bool = False
     """Write a LoRA run's adapter alone, for peft, and not the merged model."""
     dtype: Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = "auto"
@@ -161,7 +213,7 @@ class Export(Command):
         run = Run.open(self.folder)
         from collab_rlhf.experiments.runs.exporting import export
 
-        export(run, self.out, self.adapter, self.dtype)
+        export(run, self.out, self.adapter, self.dtype, self.checkpoint)
         results.print(f"Wrote {self.out}", soft_wrap=True)
 
 
@@ -187,7 +239,7 @@ class Study:
 
 @dataclass(kw_only=True)
 class Report:
-    """Draw figures and tables from the finished runs in a folder."""
+    """Write a page, figures and tables from the finished runs in a folder."""
 
     logs: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="LOGS")]
     out: Path | None = None

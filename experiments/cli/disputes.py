@@ -15,9 +15,10 @@ import torch
 from collab_rlhf.data import files
 from collab_rlhf.data.text import to_cell
 from collab_rlhf.errors import InputError
-from collab_rlhf.experiments.cli.scoring import reward_of_run, scored
+from collab_rlhf.experiments.cli.scoring import scored
 from collab_rlhf.experiments.runs.folder import Run
 from collab_rlhf.experiments.runs.policies import load_policy
+from collab_rlhf.experiments.runs.subjects import reward_of_run
 from collab_rlhf.progress import tracked
 from collab_rlhf.rewards import Committee, Sample, Verdict
 from collab_rlhf.rewards.preferences.pairs import JSON_COLUMN, LABEL_COLUMNS

@@ -9,9 +9,10 @@ import tyro
 
 from collab_rlhf.errors import InputError
 from collab_rlhf.experiments.cli.commands import RunFolder
+from collab_rlhf.experiments.reports import verdicts
 from collab_rlhf.experiments.runs.folder import Run
 from collab_rlhf.experiments.runs.options import Command, Reads
-from collab_rlhf.experiments.runs.terminal import print_figures, print_table, results
+from collab_rlhf.experiments.runs.terminal import print_figures, print_table, results, status
 
 
 @dataclass(kw_only=True)
@@ -106,7 +107,8 @@ class FitReward(Command):
                     "Add the senior judge to the fitted file: only members are fitted."
                 )
             options["judges"] = ready.members if isinstance(ready, Committee) else ready.judges()
-        print_figures(fit_reward(**options).figures, as_json=self.json)
+        print_figures(figures := fit_reward(**options).figures, as_json=self.json)
+        (status if self.json else results).print(verdicts.of_fit(figures), soft_wrap=True)
 
 
 @dataclass(kw_only=True)

@@ -3,9 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import gymnasium as gym
-
-from collab_rlhf import ENV_ID
 from collab_rlhf.data.tables import PROMPT_HEADERS, columns_of, other_cells, prompt_of, read_table
 from collab_rlhf.envs.factory import job_of, make_text_env
 from collab_rlhf.envs.tasks import REWARD_NAMES
@@ -41,23 +38,6 @@ def read_samples(
     return samples
 
 
-def reward_of_run(run: Run, device: str) -> Any:
-    """The run's environment, with its reward as training left it."""
-    # Only a run needs SB3, which takes a second to import.
-    from collab_rlhf.agents.checkpoint import read_checkpoint
-    from collab_rlhf.agents.wrappers.replay import reward_wrapper
-    from collab_rlhf.experiments.runs import inputs
-    from collab_rlhf.experiments.runs.factory import env_arguments
-
-    inputs.locate(run)
-    arguments: dict[str, Any] = env_arguments(run.settings, run) | {"device": device}
-    wrapper = reward_wrapper(gym.make(ENV_ID, **arguments))
-    now = inputs.of_job(run.settings, wrapper.text_env.task, wrapper.scorer.judges())
-    inputs.require_unchanged(run, now)
-    wrapper.scorer.load_state(read_checkpoint(run.checkpoint, "none")[1]["rewards"][0])
-    return wrapper
-
-
 def reward_for(
     names: Sequence[str],
     weights: Sequence[float] | None,
@@ -71,6 +51,9 @@ def reward_for(
     if not named and any(map(is_run, names)):
         if names[1:] or weights or reads:
             raise InputError("A run's reward is used alone, and as it was.")
+        # Only a run needs SB3, which takes a second to import.
+        from collab_rlhf.experiments.runs.subjects import reward_of_run
+
         return reward_of_run(Run.open(names[0]), device).scorer
     if task is None and named:
         status.print(

@@ -1,8 +1,9 @@
 """Performance score against steps, in a panel for each arm and in an overlay, and against KL."""
 
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -44,11 +45,36 @@ def _draw(axes: Axes, curves: Sequence[Curve], colour: str, label: str) -> None:
     axes.plot(steps / 1000, scores, "o", color=colour, markersize=5, alpha=0.85, label=label)
     if np.ptp(steps):
         axes.plot(*trend(steps / 1000, scores), ":", color=colour, linewidth=2)
-    axes.set(xlabel="Steps (K)", ylim=(0, 1))
+    axes.set(xlabel="Steps (K)")
     axes.grid(alpha=0.3)
 
 
-def draw(arms: Mapping[str, Sequence[Curve]], folder: Path, max_kls: Iterable[float]) -> list[Path]:
+def _plain(name: str) -> str:
+    return name.replace("$", r"\$")  # or it would be read as mathematics
+
+
+def _colour(name: str, index: int) -> str:
+    return COLOURS.get(name, OTHER_COLOURS[index % len(OTHER_COLOURS)])
+
+
+def small_panel(title: str, arms: Mapping[str, Sequence[Mapping[int, float]]]) -> bytes:
+    """One figure against steps, as SVG. Each arm has a line for each of its seeds."""
+    axes = (figure := Figure((4.2, 2.9), layout="constrained")).subplots()
+    for index, (name, curves) in enumerate(arms.items()):
+        for seed, curve in enumerate(curves):
+            style: Any = {"color": _colour(name, index), "label": None if seed else _plain(name)}
+            axes.plot(np.array(list(curve)) / 1000, list(curve.values()), ".-", **style)
+    axes.set(title=_plain(title), xlabel="Steps (K)")
+    axes.grid(alpha=0.3)
+    if len(arms) > 1:
+        axes.legend(fontsize="x-small")
+    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    return image.getvalue()
+
+
+def draw(
+    arms: Mapping[str, Sequence[Curve]], folder: Path, max_kls: Iterable[float], figure_name: str
+) -> list[Path]:
     """Each arm has one curve for each of its seeds."""
     columns = min(len(arms), MAX_COLUMNS)
     rows = -(-len(arms) // columns)
@@ -57,8 +83,7 @@ def draw(arms: Mapping[str, Sequence[Curve]], folder: Path, max_kls: Iterable[fl
     overlay, frontier = (Figure((8, 5), layout="constrained") for _ in range(2))
     together, by_kl = overlay.subplots(), frontier.subplots()
     for index, (axes, (name, curves)) in enumerate(zip(grid.flat, arms.items(), strict=False)):
-        colour = COLOURS.get(name, OTHER_COLOURS[index % len(OTHER_COLOURS)])
-        label = name.replace("$", r"\$")  # or a name would be read as mathematics
+        colour, label = _colour(name, index), _plain(name)
         _draw(axes, curves, colour, label)
         _draw(together, curves, colour, label)
         axes.set_title(label)
@@ -66,12 +91,15 @@ def draw(arms: Mapping[str, Sequence[Curve]], folder: Path, max_kls: Iterable[fl
         by_kl.plot(kls, scores, "o", color=colour, markersize=4, alpha=0.7, label=label)
     for limit in max_kls:
         by_kl.axvline(limit, color="grey", linestyle="--", label="guard")
-    by_kl.set(xlabel="KL (nats per response)", ylim=(0, 1))
+    by_kl.set(xlabel="KL (nats per response)")
     by_kl.legend(loc="best", fontsize="small")
     for axes in grid.flat[len(arms) :]:
         axes.remove()
+    every = np.concatenate([curve.scores for curves in arms.values() for curve in curves])
     for axes in (*grid[:, 0], together, by_kl):
-        axes.set_ylabel("Performance score")
+        axes.set_ylabel(figure_name)
+        if every.min() >= 0 and every.max() <= 1:
+            axes.set_ylim(0, 1)
     together.legend(loc="best", fontsize="small")
     paths = [folder / name for name in FILE_NAMES]
     for figure, path in zip((panels, overlay, frontier), paths, strict=True):

@@ -18,7 +18,15 @@ from collab_rlhf.experiments.runs.options import RunSettings
 from collab_rlhf.guards import Guards
 
 REWARD_LABELS = {"single": "RLHF", "committee": "Collaborative"}
-NO_MATTER = ("seed", "device", "eval_every", "checkpoint_every", "cuda_graphs", "micro_batch_size")
+NO_MATTER: tuple[str, ...] = (
+    "seed",
+    "device",
+    "eval_every",
+    "checkpoint_every",
+    "cuda_graphs",
+    "micro_batch_size",
+)
+NO_MATTER += ("rollout_log_mb",)
 SAME_JOB = (
     "task",
     "model",
@@ -28,7 +36,9 @@ SAME_JOB = (
     "system_prompt",
     "tools",
     "turn_env",
+    "judge",
     "steps",
+    "minutes",
     "agent",
 )
 
@@ -54,7 +64,7 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 
 def curve(run: Run, figure: str = "score") -> dict[int, float]:
-    return {row["step"]: row[figure] for row in run.evaluations()}
+    return {row["step"]: row[figure] for row in run.evaluations() if row.get(figure) is not None}
 
 
 def area(scores: dict[int, float]) -> float:
@@ -73,7 +83,8 @@ def _by_content(run: Run) -> dict[str, Any]:
     settings, known = _settings(run), run.record["inputs"]
     contents = {role: known[role]["digest"] for role in known}
     rewards = [contents.get(f"reward:{i}", name) for i, name in enumerate(settings.rewards)]
-    return {k: contents.get(k, v) for k, v in vars(settings).items()} | {"reward": rewards}
+    named = {"reward": rewards, "judge": contents.get("reward:score", settings.judge)}
+    return {k: contents.get(k, v) for k, v in vars(settings).items() if k != "judge"} | named
 
 
 @dataclass
@@ -82,11 +93,14 @@ class Arm:
     runs: list[Run]
 
     def ends(self, figure: str, at: int = -1) -> list[Any]:
-        return [run.evaluations()[at][figure] for run in self.runs]
+        return [run.evaluations()[at].get(figure) for run in self.runs]
 
     @property
     def scored(self) -> bool:
-        return None not in self.ends("score")
+        return self.has("score")
+
+    def has(self, figure: str) -> bool:
+        return None not in self.ends(figure) + self.ends(figure, 0)
 
     @property
     def job(self) -> list[Any]:
@@ -124,7 +138,7 @@ def _recipe(run: Run) -> str:
     contents = {role: known["digest"] for role, known in record["inputs"].items()}
     whole: list[Any] = [
         *mattering,
-        {name: value for name, value in record["policy"].items() if value is not False},
+        record["policy"],
         [rewards.get(name, rewards) for name in settings.rewards],
     ]
     whole += [contents, record.get("replaced"), record["text"]["rules"]]
@@ -136,7 +150,12 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
 
     def order(run: Run) -> tuple:
         settings = _settings(run)
-        return -settings.steps, str(settings.task), settings.agent, settings.reward != "single"
+        return (
+            -(settings.steps or 0),
+            str(settings.task),
+            settings.agent,
+            settings.reward != "single",
+        )
 
     grouped: dict[str, dict[int, Run]] = defaultdict(dict)
     for run in sorted(runs, key=order):

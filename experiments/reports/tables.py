@@ -5,23 +5,26 @@ import io
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from collab_rlhf.data import digests, files
 from collab_rlhf.data.text import markdown_table, to_cell
 from collab_rlhf.errors import InputError
-from collab_rlhf.experiments.reports import figures
+from collab_rlhf.experiments.reports import figures, page
 from collab_rlhf.experiments.reports.summaries import Arm, area, arms_of, curve, estimate, leads
 from collab_rlhf.experiments.runs.folder import Run, read_json
 from collab_rlhf.experiments.runs.terminal import print_table, results
 
 SUMMARY = ["Arm", "Runs", "Steps", "Score before", "Score after", "KL", "Distinct-2", "Guards"]
 SUMMARY += ["Area", "Reward's time"]
+REWARDS = ["Arm", "Held out", "Before", "After"]
 LEADS = ["Committee", "Against", "Seeds", "Lead at the end", "Lead in area"]
-POINTS = ["step", "score", "kl", "distinct_2", "episodes"]
+POINTS = ["step", "score", "kl", "distinct_2", "episodes", "reward"]
+AXIS_LABELS = {"score": "Performance score", "reward": "Held-out reward"}
 SAMPLE_ROWS = 4
-FILE_NAMES = ("report.md", "evaluations.csv", *figures.FILE_NAMES)
+FILE_NAMES = ("report.md", "evaluations.csv", "report.html", *figures.FILE_NAMES)
 MANIFEST = ".report.json"  # the digest of each file that a report wrote
 
 Table = tuple[list[str], list[list[str]]]  # a header, and rows
@@ -48,6 +51,20 @@ def _summary(arm: Arm) -> list[str]:
         estimate([area(curve(run)) for run in arm.runs]).shown() if arm.scored else "none",
         "" if share is None else f"{share:.0%}",
     ]
+
+
+def _rewards(arm: Arm) -> Iterator[list[str]]:
+    """The reward, and each member's mean in its own units."""
+
+    def named(at: int) -> list[dict[str, float | None]]:
+        rows = zip(arm.ends("reward", at), arm.ends("members", at), strict=True)
+        return [{"the reward": reward} | members for reward, members in rows]
+
+    before, after = (named(0), named(-1)) if arm.has("reward") else ([], [{}])
+    for name in after[0]:
+        values: list[Any] = [[own.get(name) for own in side] for side in (before, after)]
+        if None not in values[0] + values[1]:
+            yield [arm.name, name, f"{np.mean(values[0]):.3f}", estimate(values[1]).shown()]
 
 
 def _halves(header: list[str], rows: list[list[str]]) -> Iterator[Table]:
@@ -79,7 +96,7 @@ def _samples(arms: Sequence[Arm]) -> list[Table]:
 def _points(arms: Sequence[Arm]) -> str:
     """Every evaluation of every run, as CSV."""
     rows = [
-        [to_cell(arm.name), run.settings.seed, *(row[k] and round(row[k], 4) for k in POINTS)]
+        [to_cell(arm.name), run.settings.seed, *(row.get(k) and round(row[k], 4) for k in POINTS)]
         for arm in arms
         for run in arm.runs
         for row in run.evaluations()
@@ -119,6 +136,8 @@ def report(runs: Sequence[Run], folder: Path) -> None:
         for ours, theirs, seeds, final, mean in leads(arms)
     ]:
         tables.append((LEADS, rows))
+    if rows := [row for arm in arms for row in _rewards(arm)]:
+        tables.append((REWARDS, rows))
     samples = _samples(arms)
     for header, rows in samples:
         print_table(header, rows, lines=True)
@@ -127,17 +146,19 @@ def report(runs: Sequence[Run], folder: Path) -> None:
 
     folder = _free_place(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    written = [folder / name for name in FILE_NAMES[:2]]
+    written = [folder / name for name in FILE_NAMES[:3]]
     files.write_text(written[0], "\n\n".join(markdown_table(*t) for t in tables + samples) + "\n")
     files.write_text(written[1], _points(arms))
-    if scored := {arm.name: list(map(_curve, arm.runs)) for arm in arms if arm.scored}:
+    files.write_text(written[2], page.render(arms, tables))
+    figure = "score" if any(arm.scored for arm in arms) else "reward"
+    if drawn := {a.name: [_curve(run, figure) for run in a.runs] for a in arms if a.has(figure)}:
         limits = {arm.guards.max_kl for arm in arms if arm.guards}
-        written += figures.draw(scored, folder, limits)
+        written += figures.draw(drawn, folder, limits, AXIS_LABELS[figure])
     ours = _manifest(folder) | {path.name: digests.of_file(path) for path in written}
     files.write_json(folder / MANIFEST, ours)
     results.print("Wrote " + ", ".join(map(str, written)), soft_wrap=True)
 
 
-def _curve(run: Run) -> figures.Curve:
-    rows = [(row["step"], row["score"], row["kl"]) for row in run.evaluations()]
+def _curve(run: Run, figure: str) -> figures.Curve:
+    rows = [(r["step"], r[figure], r["kl"]) for r in run.evaluations() if r.get(figure) is not None]
     return figures.Curve(*np.array(rows).T)

@@ -8,16 +8,23 @@ from collab_rlhf.data import files
 from collab_rlhf.errors import InputError
 from collab_rlhf.experiments.runs import inputs
 from collab_rlhf.experiments.runs.folder import Run, read_json
+from collab_rlhf.experiments.runs.options import Checkpoint
 from collab_rlhf.experiments.runs.policies import is_best_of_n, load_policy
 from collab_rlhf.models import adapters
 from collab_rlhf.settings import check_version
 
 
-def export(run: Run, folder: Path, adapter: bool = False, dtype: str = "auto") -> None:
+def export(
+    run: Run,
+    folder: Path,
+    adapter: bool = False,
+    dtype: str = "auto",
+    checkpoint: Checkpoint = "last",
+) -> None:
     if is_best_of_n(run):
         raise InputError(f"{run.folder} samples the base model, so it has no weights to export.")
     files.require_vacant(folder)
-    exporting.export(load_policy(run, "cpu"), folder, adapter, dtype)
+    exporting.export(load_policy(run, "cpu", checkpoint), folder, adapter, dtype)
 
 
 def is_export(name: str) -> bool:

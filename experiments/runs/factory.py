@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import math
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,12 +14,13 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from collab_rlhf import ENV_ID, agents
+from collab_rlhf.agents import recipe
 from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.settings import PolicySettings
 from collab_rlhf.agents.stock import KL_COEF
 from collab_rlhf.devices import resolve_device
-from collab_rlhf.envs import Task, make_env
-from collab_rlhf.envs.factory import job_of
+from collab_rlhf.envs import Task, TextEnv, make_env
+from collab_rlhf.envs.factory import job_of, load_judge
 from collab_rlhf.envs.tasks import DEFAULT_TASK, REWARD_NAMES, built_in_tasks, choose_task
 from collab_rlhf.errors import InputError, unknown
 from collab_rlhf.experiments.runs import inputs
@@ -45,6 +47,7 @@ TUNING_FLAGS = (
     "batch_size",
     "micro_batch_size",
     "n_epochs",
+    "loss_type",
     "train_blocks",
     "lora_rank",
     "precision",
@@ -55,6 +58,7 @@ KEPT = (
     "max_prompt_tokens keep min_new_tokens max_new_tokens credit_every unfinished_penalty".split()
 )
 KEPT += "chat system_prompt examples stop tools tool_timeout turn_env max_turns rewards".split()
+LOWEST = {"steps": 1, "checkpoint_every": 1, "eval_every": 0, "seed": 0, "rollout_log_mb": 0}
 STOCK_ENVS = 16  # a stock agent's only way to a batch
 
 
@@ -112,9 +116,11 @@ def tuning(settings: RunSettings) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def check(settings: RunSettings) -> None:
     """All that can be refused before a model loads."""
-    for name, lowest in {"steps": 1, "checkpoint_every": 1, "eval_every": 0, "seed": 0}.items():
-        if (value := getattr(settings, name)) < lowest:
+    for name, lowest in LOWEST.items():
+        if (value := getattr(settings, name)) is not None and not value >= lowest:
             raise InputError(f"--{name.replace('_', '-')} must be {lowest} or more, not {value}.")
+    if settings.minutes is not None and not 0 < settings.minutes < math.inf:
+        raise InputError(f"--minutes must be above 0, not {settings.minutes}.")
     if settings.seed >= 2**32:
         raise InputError(f"--seed must be below 2**32, not {settings.seed}.")
     resolve_device(settings.device)
@@ -131,9 +137,17 @@ def check(settings: RunSettings) -> None:
 
 def check_models(settings: RunSettings) -> None:
     """Build the environment and the score's judges, which finds a wrong name or a missing file."""
-    env = make_env(**env_arguments(settings))
-    if settings.eval_every:
-        env.text_env.task.factors(settings.device)
+    score_judges(make_env(**env_arguments(settings)).text_env, settings)
+
+
+def score_judges(env: TextEnv, job: Job) -> list[Judge]:
+    """Those of `--judge`, or of the task's score."""
+    if isinstance(job, RunSettings) and not job.evaluates:
+        return []
+    device = str(resolve_device(job.device))
+    if job.judge:
+        return load_judge(job.judge, env, device).judges()
+    return [factor.judge for factor in env.factors(device)]
 
 
 def with_absolute_paths(settings: RunSettings) -> RunSettings:
@@ -145,7 +159,7 @@ def with_absolute_paths(settings: RunSettings) -> RunSettings:
 
     paths: dict[str, Any] = {
         name: list(map(absolute, value)) if isinstance(value, list) else absolute(value)
-        for name in ("task", "model", "prompts", "eval_prompts", "reward")
+        for name in ("task", "model", "prompts", "eval_prompts", "reward", "judge")
         if (value := getattr(settings, name))
     }
     return dataclasses.replace(settings, **paths)
@@ -153,7 +167,7 @@ def with_absolute_paths(settings: RunSettings) -> RunSettings:
 
 def job_arguments(job: Job, run: Run | None = None) -> dict[str, Any]:
     """A `run` keeps the rules that it began with, and what its job resolved to."""
-    arguments = {name: getattr(job, name) for name in setting_names(Job)}
+    arguments = {name: getattr(job, name) for name in setting_names(Job) if name != "judge"}
     options = _assigned(job.chat_template_kwargs, "--chat-template-kwargs")
     arguments["chat_template_kwargs"] = options or None
     if run:
@@ -180,7 +194,7 @@ def make_agent(
     """A `run` keeps the settings that it began with, whatever the defaults have become."""
     algorithm, (options, policy) = agent_class(settings.agent), tuning(settings)
     if run:
-        options, policy = run.record["agent"] | options, run.record["policy"]
+        options, policy = run.record["agent"] | options, run.record["policy"] | policy
     arguments = env_arguments(settings, run)
     start_new_budgets()
     if variant:
@@ -189,9 +203,8 @@ def make_agent(
     common: dict[str, Any] = {"seed": settings.seed, "device": resolve_device(settings.device)}
     fast = issubclass(algorithm, TextAgent)
     env = make_vec_env(ENV_ID, 1 if fast else STOCK_ENVS, env_kwargs=arguments)
-    task = env.get_attr("text_env", [0])[0].task
-    if settings.eval_every:
-        task.factors(settings.device)  # a wrong one must not wait for the policy to load
+    text_env = env.get_attr("text_env", [0])[0]
+    score_judges(text_env, settings)  # a wrong one must not wait for the policy to load
     if fast:
         return algorithm(agents.LMPolicy, env, policy_kwargs=policy, **common | options)
 
@@ -201,7 +214,9 @@ def make_agent(
     agent = algorithm(
         agents.LMPolicy,
         penalised,
-        policy_kwargs=task.defaults("policy") | policy,
+        policy_kwargs=recipe.policy_settings(
+            text_env.text.model, text_env.task.defaults("policy") | policy
+        ),
         **defaults | common | options,
     )
     if not run and "learning_rate" not in options:
@@ -215,9 +230,8 @@ def make_agent(
 def judges_of(agent: OnPolicyAlgorithm, settings: RunSettings) -> list[Judge]:
     """The reward's, and then the score's."""
     assert agent.env is not None
-    task: Task = agent.env.get_attr("text_env", [0])[0].task
-    factors = task.factors(settings.device) if settings.eval_every else []
-    return [*agent.env.get_attr("scorer", [0])[0].judges(), *(factor.judge for factor in factors)]
+    env, reward = (agent.env.get_attr(name, [0])[0] for name in ("text_env", "scorer"))
+    return [*reward.judges(), *score_judges(env, settings)]
 
 
 def inputs_of(agent: OnPolicyAlgorithm, settings: RunSettings) -> inputs.Inputs:
@@ -226,7 +240,9 @@ def inputs_of(agent: OnPolicyAlgorithm, settings: RunSettings) -> inputs.Inputs:
     return inputs.of_job(settings, task, judges_of(agent, settings), backbone)
 
 
-def resolved(agent: OnPolicyAlgorithm, variant: Variant | None) -> dict[str, Any]:
+def resolved(
+    agent: OnPolicyAlgorithm, settings: RunSettings, variant: Variant | None
+) -> dict[str, Any]:
     """What the task and the defaults made of a run's settings."""
     policy = agent.policy
     assert isinstance(policy, agents.LMPolicy) and agent.env is not None
@@ -242,7 +258,7 @@ def resolved(agent: OnPolicyAlgorithm, variant: Variant | None) -> dict[str, Any
         "policy": dataclasses.asdict(policy.settings),
         "text": dataclasses.asdict(policy.text),
         "job": {} if task.is_users else {name: getattr(task, name) for name in KEPT},
-        "guards": env.task.guards and dataclasses.asdict(env.task.guards),
+        "guards": dataclasses.asdict(task.guards) if task.guards and not settings.judge else None,
         "collaborative": variant.collaborative
         if variant
         else len(reward.judges()) > 1 and isinstance(reward, Committee),

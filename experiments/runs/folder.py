@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 import json
+import math
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import filelock
 import safetensors
@@ -21,9 +22,10 @@ from collab_rlhf.experiments.runs.migrations import migrated
 from collab_rlhf.experiments.runs.options import RunSettings
 from collab_rlhf.settings import build, check_version
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 LOGS = Path("tensorboard_logs")
 RECORD = "run.json"
+PARTS = ("settings", "agent", "policy", "text")
 PACKAGES = ("collab-rlhf", "torch", "transformers", "stable-baselines3", "gymnasium")
 
 
@@ -73,21 +75,22 @@ class Run:
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:
-        path = Path(folder, RECORD)
         if not is_run(folder):
             raise InputError(f"{folder} is not a run's folder: it has no {RECORD}.")
-        imports.distrust(Path(folder))
+        return cls.of_config(Path(folder))
+
+    @classmethod
+    def of_config(cls, path: Path) -> Self:
+        """From a run's folder, its record, or a copy of that."""
+        path = path / RECORD if path.is_dir() else path
+        if path.name == RECORD:
+            imports.distrust(path.parent)
         record = read_json(path)
-        if not isinstance(record, dict) or not record.keys() >= {
-            "settings",
-            "agent",
-            "policy",
-            "text",
-        }:
-            raise InputError(f"{path} is not the record of a run.")
+        if not isinstance(record, dict) or not all(isinstance(record.get(k), dict) for k in PARTS):
+            raise InputError(f"{path} is not the record of a run, as its {RECORD} is.")
         record = migrated(record)
         check_version(record.get("version"), FORMAT_VERSION, path)
-        return cls(Path(folder), record)
+        return cls(path.parent, record)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -111,15 +114,20 @@ class Run:
 
     @property
     def seconds(self) -> dict[str, float]:
-        """Spent on `training`, evaluation aside, and within that on the `reward`."""
+        """Spent on `evaluation`, on `training`, and within that on the `reward`."""
         return self.record.get("seconds", {})
+
+    @property
+    def last_step(self) -> float:
+        """Where it ends. Unless steps alone bound it, that is known only once it has."""
+        return self.record.get("last_step") or self.settings.steps or math.inf
 
     @property
     def finished(self) -> bool:
         """With a final evaluation, which is of the weights in the checkpoint."""
         last = max((row["step"] for row in self.evaluations()), default=0)
-        if last < self.settings.steps or not self.checkpoint.exists():  # it may have been deleted
-            return last >= self.settings.steps
+        if last < self.last_step or not self.checkpoint.exists():  # it may have been deleted
+            return last >= self.last_step
         try:
             with safetensors.safe_open(self.checkpoint, "np") as file:
                 return json.loads(file.metadata()["progress"])["counters"]["num_timesteps"] >= last
@@ -134,6 +142,16 @@ class Run:
     @property
     def checkpoint(self) -> Path:
         return self.folder / "checkpoint.safetensors"
+
+    @property
+    def best(self) -> Path:
+        """The weights with the highest reward on validation prompts."""
+        return self.folder / "best.safetensors"
+
+    def responses(self, which: Literal["before", "after"]) -> list[Any]:
+        """Those of the first evaluation, or of the latest."""
+        path = self.folder / f"{which}.jsonl"
+        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
 
     def evaluations(self) -> list[dict[str, Any]]:
         """In order of `step`: each one's figures, and a few `samples`."""

@@ -58,6 +58,10 @@ def _digest(kind: str, name: str, encoding: str = "utf-8") -> str:
     return loading.revision(name)
 
 
+def _if_stored(reward: str) -> str | None:
+    return reward if reward and (reward_file(reward) or is_a_model(reward)) else None
+
+
 def of_job(
     settings: RunSettings,
     task: Task,
@@ -72,6 +76,7 @@ def of_job(
         "prompts": settings.prompts or (task.prompts if own_file else None),
         "eval_prompts": settings.eval_prompts,
         "task": str(task.path) if own_file else None,
+        "reward:score": _if_stored(settings.judge or ""),
     }
     found = {}
     for index, reward in enumerate(settings.rewards):
@@ -81,7 +86,7 @@ def of_job(
             found[f"reward:{index}"] = {"name": name, "digest": digest}
         elif isinstance(entry, str):
             path = beside(task.folder, entry) if reward in task.rewards else entry
-            names[f"reward:{index}"] = path if reward_file(path) or is_a_model(path) else None
+            names[f"reward:{index}"] = _if_stored(path)
     named = (settings.agent, *task.tools, task.turn_env)
     modules = [name.partition(":")[0] for name in named if isinstance(name, str) and ":" in name]
     for judge in judges:
@@ -152,7 +157,7 @@ def locate(run: Run) -> None:
 
     if record["text"]["model"] in moved:
         record["settings"]["model"] = record["text"]["model"]  # though a task named it
-    for key in ("task", "model", "prompts", "eval_prompts", "reward"):
+    for key in ("task", "model", "prompts", "eval_prompts", "reward", "judge"):
         record["settings"][key] = now(record["settings"][key])
     for part in ("text", "policy"):
         record[part]["model"] = now(record[part]["model"])

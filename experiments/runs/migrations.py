@@ -57,7 +57,20 @@ def _from_2(record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _from_3(record: dict[str, Any]) -> dict[str, Any]:
+    """What version 3 had no setting for is now stated, since the defaults have moved."""
+    policy = record["policy"]
+    blocks = policy.get("train_blocks") or (None if policy.get("lora_rank") else 2)
+    fixed = {"loss_type": "bnpo", "clip_range_high": None, "decay_episodes": 0}
+    return record | {
+        "version": 4,
+        "settings": {"judge": None} | record["settings"],
+        "agent": (fixed if "n_episodes" in record["agent"] else {}) | record["agent"],
+        "policy": {"load_in_4bit": False} | policy | {"train_blocks": blocks},
+    }
+
+
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
-    for version, step in enumerate((_from_1, _from_2), 1):
+    for version, step in enumerate((_from_1, _from_2, _from_3), 1):
         record = step(record) if record.get("version") == version else record
     return record

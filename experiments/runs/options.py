@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import tyro
 
+Checkpoint = Literal["last", "best"]
 Reads = Literal["auto", "chat", "text", "response", "pair"]
 
 
@@ -53,6 +54,8 @@ class Job:
     """The length limit of a response, or of each turn."""
     max_prompt_tokens: int | None = None
     """A longer prompt is cut."""
+    judge: str | None = None
+    """Any reward, as the score of held-out responses. Training never asks it."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
 
@@ -63,16 +66,20 @@ class Job:
 
 @dataclass(kw_only=True)
 class Training(Job):
-    """How it is trained. A setting that is not given is the task's."""
+    """How it is trained. A setting that is not given suits the job."""
 
-    steps: int = 70_000
-    """Generated tokens to train on."""
-    eval_every: int = 5000
-    """Steps between evaluations. 0 turns evaluation off."""
+    steps: int | None = None
+    """Generated tokens to train on. By default the task's, or else 6,400 responses."""
+    minutes: float | None = None
+    """Stop within this time. Without --steps, train for all of it."""
+    eval_every: int | None = None
+    """Steps between evaluations, and 0 for none. By default, every 400 responses."""
     eval_split: Literal["validation", "test"] = "validation"
     """The prompts that evaluations use. Tune on validation."""
-    checkpoint_every: int = 10_000
-    """Steps between checkpoints."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints. By default, every 400 responses."""
+    rollout_log_mb: float = 64.0
+    """The most that rollouts.jsonl may take. 0 writes none."""
     credit_every: int | None = None
     """Also judge every such prefix of a response, for sooner credit. 0 judges only its end."""
     unfinished_penalty: float | None = None
@@ -91,6 +98,8 @@ class Training(Job):
     micro_batch_size: int | None = None
     """The most responses in a forward pass. By default, as many as fit."""
     n_epochs: int | None = None
+    loss_type: str | None = None
+    """By TRL's name: bnpo, dapo, grpo, dr_grpo, luspo, cispo, sapo or vespo."""
     train_blocks: int | Literal["all", "everything"] | None = None
     """How many blocks are trained, from the top. "everything" adds embeddings, head and encoder."""
     lora_rank: int | None = None
@@ -113,6 +122,10 @@ class RunSettings(Training):
     reward_weights: list[float] | None = None
     """One for each --reward. They are summed with no rescaling."""
     seed: int = 0
+
+    @property
+    def evaluates(self) -> bool:
+        return self.eval_every != 0
 
     @property
     def rewards(self) -> list[str]:

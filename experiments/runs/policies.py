@@ -17,15 +17,20 @@ from collab_rlhf.episode import Prompt
 from collab_rlhf.errors import InputError
 from collab_rlhf.experiments.runs import factory, inputs
 from collab_rlhf.experiments.runs.folder import Run
+from collab_rlhf.experiments.runs.options import Checkpoint
 from collab_rlhf.models import loading
 from collab_rlhf.sampling.sampler import Sampler
 
 log = logging.getLogger(__name__)
 
 
-def load_policy(run: Run, device: str = "auto") -> LMPolicy:
+def load_policy(run: Run, device: str = "auto", checkpoint: Checkpoint = "last") -> LMPolicy:
     """The run's policy. No reward is built, so none of its judges is needed."""
-    if not run.checkpoint.exists():
+    if checkpoint == "best" and not run.best.exists():
+        raise InputError(
+            f"{run.folder} has no best checkpoint, which takes evaluation on validation prompts."
+        )
+    if checkpoint == "last" and not run.checkpoint.exists():
         raise InputError(f"{run.folder} has no checkpoint yet.")
     inputs.locate(run)
     recorded = run.record["text"]
@@ -36,8 +41,11 @@ def load_policy(run: Run, device: str = "auto") -> LMPolicy:
     )
     backbone = run.record["inputs"].get("model:policy", {})
     loading.require_revision(policy.model_name, backbone.get("digest"))
-    step = load_weights(policy, run.checkpoint)["counters"]["num_timesteps"]
-    if step < run.settings.steps:
+    path = run.best if checkpoint == "best" else run.checkpoint
+    step = load_weights(policy, path)["counters"]["num_timesteps"]
+    if checkpoint == "best":
+        log.warning("The best checkpoint is of step %d.", step)
+    elif step < run.last_step:
         log.warning("%s has not finished: its checkpoint is of step %d.", run.folder, step)
     return policy.to(resolve_device(device))
 
@@ -57,10 +65,10 @@ def chooser_of(run: Run, device: str) -> Respond | None:
 
 
 def sample_both(
-    run: Run, prompt: str, count: int, seed: int | None, device: str
+    run: Run, prompt: str, count: int, seed: int | None, device: str, checkpoint: Checkpoint
 ) -> list[list[str]]:
     """Rows of the prompt as it was read, and what the base model and the policy made of it."""
-    policy = load_policy(run, device)
+    policy = load_policy(run, device, checkpoint)
     text, task = policy.text, Task(policy.text.model)
     if text.max_turns > 1 or run.settings.turn_env:
         task = factory.task_of(factory.job_arguments(run.settings, run))

@@ -1,5 +1,6 @@
-"""What watches a run as it trains: it keeps the folder up to date, and shows progress."""
+"""What watches a run as it trains: it keeps the folder up to date."""
 
+import math
 import signal
 import threading
 import time
@@ -9,18 +10,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich import progress as bars
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import TensorBoardOutputFormat
 from torch.utils.tensorboard import SummaryWriter
 
 from collab_rlhf import processes
 from collab_rlhf.agents import MetricsCallback
+from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.checkpoint import progress_of, save_checkpoint
+from collab_rlhf.agents.monitoring.budget import Cadence, rollouts_of
+from collab_rlhf.agents.monitoring.evaluation import Evaluation
 from collab_rlhf.agents.monitoring.metrics import SHOWN_SAMPLES
-from collab_rlhf.data.text import printable
+from collab_rlhf.agents.monitoring.responses import response_of
+from collab_rlhf.data import files
 from collab_rlhf.errors import Stopped
 from collab_rlhf.experiments.runs.folder import Run
+from collab_rlhf.experiments.runs.rollouts import RolloutLog, as_lines
 from collab_rlhf.experiments.runs.terminal import status
 from collab_rlhf.rewards import Hosted, Judge
 
@@ -33,32 +39,15 @@ class Events(TensorBoardOutputFormat):
         self._is_closed = False
 
 
-def progress_bar() -> bars.Progress:
-    return bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.MofNCompleteColumn(),
-        bars.TimeRemainingColumn(elapsed_when_finished=True),
-        bars.TextColumn("{task.fields[score]}", markup=False),
-        console=status,
-        disable=not status.is_terminal,
-        speed_estimate_period=300,
-    )
-
-
 class Recorder(BaseCallback):
     """Acts between rollouts, the only time at which a checkpoint can be exact."""
 
-    def __init__(
-        self, run: Run, metrics: MetricsCallback, bar: bars.Progress, judges: Sequence[Judge]
-    ) -> None:
+    def __init__(self, run: Run, metrics: MetricsCallback, judges: Sequence[Judge]) -> None:
         super().__init__()
-        self.run, self.metrics, self.bar, self.settings = run, metrics, bar, run.settings
-        self.row = bar.add_task(run.folder.name, total=self.settings.steps, score="")
+        self.run, self.metrics, self.settings = run, metrics, run.settings
         self.progress: dict[str, Any] | None = None
         self.earlier_seconds = run.seconds
         self.signal = 0
-        self._evaluated = ""
         self.hosted = {f"{i}:{j.name}": j for i, j in enumerate(judges) if isinstance(j, Hosted)}
         for name, judge in self.hosted.items():
             spent = Counter(run.record.get("spent", {}).get(name, {}))
@@ -84,17 +73,18 @@ class Recorder(BaseCallback):
                 signal.signal(number, handler)
 
     def _on_training_start(self) -> None:
-        self._started, self._first_step = time.monotonic(), self.model.num_timesteps
-        self._saved_at = self._told_at = self._first_step
-        self._first_evaluation = self.metrics.evaluating.seconds
+        self._started = time.monotonic() - self.metrics.evaluating.seconds
+        self._cadence = Cadence(self.model, self.settings.checkpoint_every)
+        reward = self.training_env.get_attr("scorer", [0])[0]
+        if processes.is_main():
+            self._log = RolloutLog(self.run, reward.part_names(), self.model.num_timesteps)
 
     def _on_rollout_start(self) -> None:
         self.progress = progress_of(self.model)
-        self._note_progress()
+        self._keep_evaluation()
         self._note_spending()
-        step, every = self.model.num_timesteps, self.settings.checkpoint_every
         stop = max(processes.gathered([self.signal]))
-        if stop or step // every > self._saved_at // every:
+        if stop or self._cadence.is_due:
             self.save()
         if stop:
             raise Stopped(stop)
@@ -102,43 +92,52 @@ class Recorder(BaseCallback):
     def _on_step(self) -> bool:
         return True
 
+    def _on_rollout_end(self) -> None:
+        if processes.is_main():
+            number = rollouts_of(self.model) + isinstance(self.model, TextAgent)
+            responses = list(map(response_of, self.metrics.last_rollout))
+            self._log.add(number, self.model.num_timesteps, responses)
+
     def _on_training_end(self) -> None:
         self.progress = progress_of(self.model)
         self.save()  # first, since the final evaluation is what marks a run as finished
-        self._note_progress()
+        if self.model.num_timesteps < self.run.last_step:
+            self.run.update(last_step=self.model.num_timesteps)
+        self._keep_evaluation()
         if stop := max(processes.gathered([self.signal])):  # `compare` has more runs to come
             raise Stopped(stop)
 
-    def _note_progress(self) -> None:
+    def _keep_evaluation(self) -> None:
         step = self.model.num_timesteps
-        if result := self.metrics.evaluations.pop(step, None):
-            samples = [[s.prompt, s.shown] for s in result.samples[:SHOWN_SAMPLES]]
-            extras = {"episodes": len(result.samples), "samples": samples}
-            self.run.add_evaluation(step, result.metrics() | extras)
-            score = "" if result.score is None else f"score {result.score:.3f}  "
-            self._evaluated = f"{score}KL {result.kl:.1f} at step {step:,}"
-        members = (f"{printable(name)} {mean:.3g}" for name, mean in self.metrics.members.items())
-        figures = "  ".join([*members, self._evaluated])
-        self.bar.update(self.row, completed=min(step, self.settings.steps), score=figures)
-        first = self._told_at == self._first_step < step
-        due = step - self._told_at >= 5000 or step >= self.settings.steps
-        if not status.is_terminal and (result or first or due):
-            self._tell(step)
+        if (result := self.metrics.evaluations.pop(step, None)) is None:
+            return
+        self._keep_if_best(result)
+        if processes.is_main():
+            scores = result.values.get("score", np.full(len(result.rows), np.nan)).tolist()
+            pairs = zip(result.responses, scores, strict=True)
+            rows = (dict(own) | {"score": None if math.isnan(s) else s} for own, s in pairs)
+            with files.replacing(
+                self.run.folder / f"{'after' if step else 'before'}.jsonl"
+            ) as draft:
+                draft.write_bytes(as_lines(rows))
+        samples = [[s.prompt, s.shown] for s in result.samples[:SHOWN_SAMPLES]]
+        extras = {"member_errors": result.member_errors(), "episodes": len(result.samples)}
+        self.run.add_evaluation(step, result.metrics() | extras | {"samples": samples})
 
-    def _tell(self, step: int) -> None:
-        """A log file gets lines, since it cannot show a bar."""
-        self._told_at, done = step, step - self._first_step
-        line = f"{self.run.folder.name}: step {step:,} of {self.settings.steps:,}"
-        if done > 0 and step < self.settings.steps:
-            left = (time.monotonic() - self._started) / done * (self.settings.steps - step)
-            line += f", about {left / 60:.1f} min left"
-        status.print(f"{line}  {self.bar.tasks[0].fields['score']}".rstrip())
+    def _keep_if_best(self, result: Evaluation) -> None:
+        """Every evaluation is compared on the same prompts, and test prompts choose nothing."""
+        reward = float(result.values["reward"][: self.metrics.episodes].mean())
+        best = self.run.record.get("best")
+        if self.settings.eval_split == "validation" and (not best or reward >= best["reward"]):
+            save_checkpoint(self.model, self.run.best, progress_of(self.model), optimizer=False)
+            self.run.update(best={"step": self.model.num_timesteps, "reward": reward})
 
     def _seconds(self) -> dict[str, float]:
-        evaluating = self.metrics.evaluating.seconds - self._first_evaluation
+        evaluating = self.metrics.evaluating.seconds
         spent = {
             "training": time.monotonic() - self._started - evaluating,
             "reward": sum(watch.seconds for watch in self.training_env.get_attr("judging")),
+            "evaluation": evaluating,
         }
         return {name: value + self.earlier_seconds.get(name, 0) for name, value in spent.items()}
 
@@ -152,8 +151,11 @@ class Recorder(BaseCallback):
         self._note_spending()
         if self.progress is None:
             return
-        if self.progress["counters"]["_n_updates"] != self.model._n_updates:
+        counters = self.progress["counters"]
+        if any(
+            counters.get(n) != getattr(self.model, n, None) for n in ("_n_updates", "n_rollouts")
+        ):
             self.progress = progress_of(self.model)  # stopped after an update, in evaluation
         save_checkpoint(self.model, self.run.checkpoint, self.progress)
         self.run.update(seconds=self._seconds())
-        self._saved_at = self.model.num_timesteps
+        self._cadence.reset()

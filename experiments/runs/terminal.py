@@ -28,12 +28,15 @@ def print_figures(figures: Mapping[str, object], as_json: bool = False) -> None:
     if as_json:
         results.out(json.dumps(figures))
     else:
-        print_table(["Figure", "Value"], [[name, _rounded(v)] for name, v in figures.items()])
+        known = {name: value for name, value in figures.items() if value not in (None, {}, [])}
+        print_table(["Figure", "Value"], [[name, _rounded(v)] for name, v in known.items()])
 
 
 def _rounded(value: object) -> object:
     if isinstance(value, dict):
         return "\n".join(f"{name}: {_rounded(part)}" for name, part in value.items())
     if isinstance(value, list):
-        return " to ".join(str(_rounded(part)) for part in value)
+        return (", " if isinstance(value[0], str) else " to ").join(
+            str(_rounded(part)) for part in value
+        )
     return f"{value:.3f}" if isinstance(value, float) else value

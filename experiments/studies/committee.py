@@ -114,7 +114,7 @@ def run_study(
                 raise InputError(f"{folder} is of {run.settings.steps:,} steps: name a new folder.")
             if is_run(folder) and Run.open(folder).finished:
                 continue
-            variant = maker(load_task(task), settings.steps) if maker else None
+            variant = maker(load_task(task), steps or PARTS[name].steps) if maker else None
             if is_run(folder):
                 training.resume(folder, variant=variant)
             else:

@@ -1,8 +1,8 @@
 """Judges that read a frozen encoder's embeddings. Those on one encoder share its work."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -13,6 +13,7 @@ from collab_rlhf.errors import InputError
 from collab_rlhf.models import loading
 from collab_rlhf.rewards.judge import Sample
 from collab_rlhf.rewards.judges.model_judge import Encoded, ModelJudge
+from collab_rlhf.rewards.judges.words import without
 from collab_rlhf.settings import Finite
 
 REMEMBERED_TEXTS = 20_000
@@ -45,13 +46,27 @@ class Embedder(ModelJudge):
 
 @dataclass(eq=False)
 class Relevance(Embedder):
-    """The cosine between the embeddings of the prompt and of the response."""
+    """The cosine between the embeddings of the prompt, or of its row's `column`, and the response.
+
+    With `new_words`, the prompt's words are first taken out of the response, so an echo gets 0.
+    """
 
     kind = "relevance"
+    _: KW_ONLY
+    column: str | None = None
+    new_words: bool = False
+
+    def check(self, columns: Mapping[str, Any]) -> None:
+        if self.column:
+            self.value(columns, self.column)
 
     def judge(self, samples: Sequence[Sample]) -> list[float]:
-        prompts = self.embed([sample.prompt for sample in samples])
-        return (prompts * self.embed([sample.response for sample in samples])).sum(1).tolist()
+        subjects = [self.cell(s, self.column) if self.column else s.prompt for s in samples]
+        said = [without(s.response, s.prompt) if self.new_words else s.response for s in samples]
+        cosines = (self.embed(subjects) * self.embed(said)).sum(1).tolist()
+        return [
+            c if text or not self.new_words else 0.0 for c, text in zip(cosines, said, strict=True)
+        ]
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from collab_rlhf.calling import TimedOut, within
 from collab_rlhf.errors import InputError, JudgeError
 from collab_rlhf.imports import import_named
 from collab_rlhf.rewards.judge import Judge, Sample, Verdict
-from collab_rlhf.rewards.judges.signatures import TRL_NAMES, Signature
+from collab_rlhf.rewards.judges.signatures import OWN_NAMES, TRL_NAMES, Signature
 from collab_rlhf.settings import Positive
 
 MAX_TIMEOUTS = 3  # calls in a row
@@ -73,6 +73,11 @@ class Function(Judge):
     def check(self, columns: Mapping[str, Any]) -> None:
         self.signature.require_bindable(columns)
         self._columns |= set(columns)
+
+    @property
+    def checks_an_answer(self) -> bool:
+        columns = {column.strip().lower() for column in self._columns} - {*OWN_NAMES}
+        return any(name.lower() in columns for name in self.signature.names)
 
     def note_progress(self, rollouts: int, share: float) -> None:
         last = round(rollouts / share) if rollouts and share else 2**31

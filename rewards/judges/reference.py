@@ -38,6 +38,10 @@ class Reference(Judge):
     column: str | None = None  # by default, the first with a usual name
     match: Literal["auto", "exact", "contains", "number"] = "auto"
 
+    @property
+    def checks_an_answer(self) -> bool:
+        return True
+
     def check(self, columns: Mapping[str, Any]) -> None:
         self._accepted(columns)
 

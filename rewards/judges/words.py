@@ -9,6 +9,8 @@ import regex
 
 Counting = Literal["unicode", "spaces"]
 
+STEM = 3  # letters, at least, in a word of which another is a longer form
+
 _BOUNDARY = regex.compile(r"(?V1w)\b")
 _WORD = regex.compile(r"[\p{L}\p{N}]")
 _SYMBOL = regex.compile(r"[\p{S}#]")
@@ -59,3 +61,14 @@ def position(text: str, phrase: str) -> int | None:
 def equal(text: str, phrase: str) -> bool:
     found, wanted = _aligned(text, phrase)
     return found == wanted != []
+
+
+def without(text: str, other: str) -> str:
+    """The words of `text` that `other` lacks in any form: "owl" and "owls" are one word."""
+    known = {word.text for word in words(other)}
+
+    def is_known(word: str) -> bool:
+        pairs = (sorted((word, each), key=len) for each in known)
+        return word in known or any(len(a) >= STEM and b.startswith(a) for a, b in pairs)
+
+    return " ".join(word.text for word in words(text) if not is_known(word.text))
