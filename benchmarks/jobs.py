@@ -2,7 +2,6 @@
 
 import difflib
 import itertools
-import json
 import random
 import re
 from collections.abc import Callable
@@ -109,19 +108,17 @@ def tags() -> Job:
 
 
 def helpful(pairs: Path, folder: Path) -> Job:
-    """Answer the first questions of HH's dialogues, under a reward learnt from its pairs."""
+    """The tutorial's: answer HH's dialogues, under a reward learnt from its pairs."""
     from collab_rlhf.rewards import fit_reward
 
     if not (reward := folder / "hh-reward").exists():
-        fit_reward(pairs, reward, kind="single")
-    rows = map(json.loads, pairs.read_text(encoding="utf-8").splitlines())
-    asked = (row["chosen"].split("\n\nAssistant:")[0].removeprefix("\n\nHuman: ") for row in rows)
-    return Job({"model": SMOL, "prompts": list(asked), "reward": str(reward)}, itemgetter("reward"))
+        fit_reward(pairs, reward)
+    return Job({"model": SMOL, "prompts": pairs, "reward": reward}, itemgetter("reward"))
 
 
 def job(name: str, pairs: str | None, folder: Path) -> Job:
     if name == "helpful":
-        assert pairs, "The job `helpful` needs --pairs, HH's helpful-base pairs as JSON lines."
+        assert pairs, "The job `helpful` needs `pairs`, a file of HH's pairs as conversations."
         return helpful(Path(pairs), folder)
     own = {make.__name__: make for make in (extraction, sparse, tags)}
     return own[name]() if name in own else Job({"task": name})

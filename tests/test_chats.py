@@ -96,7 +96,7 @@ def test_a_cut_chat_fits_with_its_roles_and_its_ends(env_of, texts):
 
 
 def test_the_count_of_cut_prompts_holds_in_a_large_file(env_of, caplog):
-    env_of(*[f"{i}" + "x" * 300 * (i % 100 == 0) for i in range(3000)])
+    env_of(*[f"{i}" + "x" * 300 * (i % 100 == 0) for i in range(3000)], max_prompt_tokens=256)
     assert "About 30 of 3000 prompts are cut" in caplog.text
 
 

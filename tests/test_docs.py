@@ -51,23 +51,34 @@ def tiny_reviews(task, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("tiny_reviews")
 def test_the_readme(chat_model):
-    smaller = {"70_000": "64", "25_000": "64", "HuggingFaceTB/SmolLM2-135M-Instruct": chat_model}
+    smaller = {
+        "minutes=5": "minutes=1e-6",
+        "25_000": "64",
+        "HuggingFaceTB/SmolLM2-135M-Instruct": chat_model,
+    }
     run_blocks("README.md", smaller | {"./run compare ": "./run compare --steps 64 "})
     assert Path("guesser/model.safetensors").exists()
     assert Path("tensorboard_logs/compare_1/comparison.png").exists()
-    assert list(Path("tensorboard_logs/TextPPO_1").glob("events*"))
+    assert Path("my-model/model.safetensors").exists()
+    assert list(Path("tensorboard_logs/GRPO_1").glob("events*"))
 
 
 @pytest.mark.usefixtures("tiny_reviews")
-def test_the_tutorial(tmp_path, classifier, monkeypatch):
+def test_the_tutorial(tmp_path, chat_model, classifier, monkeypatch, capsys):
     tokenizer = tiny.word_tokenizer(chat_template=tiny.CHAT_TEMPLATE)
     model = tiny.save_language_model(tmp_path / "chat", "llama", tokenizer)
     monkeypatch.setattr(fitting, "BACKBONES", [classifier])
     Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in worded_pairs()))
-    smaller = {"HuggingFaceTB/SmolLM2-135M-Instruct": model, "--steps 20000": "--steps 64"}
+    smaller = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": model,
+        "--minutes 10": "--steps 64",
+        "google/flan-t5-base": chat_model,
+    }
     run_blocks("docs/tutorial.md", smaller)
-    assert Path("my-adapter/adapter_model.safetensors").exists()
-    assert "veto_below" in Path("reward.toml").read_text()
+    assert Path("my-run/report.html").exists()
+    said = capsys.readouterr().out
+    assert "the longer answer" in said and "with a win rate of" in said
+    assert "trained against" not in said
 
 
 def test_every_link_between_pages_leads_somewhere():

@@ -112,7 +112,11 @@ def test_each_of_a_list_is_logged_and_in_the_progress_line(make_agent, make_env,
     tags = logged(make_agent(make_env(reward=[tiny.goodness, tiny.fineness]), GRPO))
     assert tags["reward/goodness"] > 0 and tags["reward/fineness"] > 0
     cli("train --steps 64 --reward single tiny:fineness --reward-weights 1 0.2 --task", task)
-    assert "step 64 of 64  goodness 0." in cli.notes and "fineness 0." in cli.notes
+    assert (
+        "step 64  held out: score" in cli.notes
+        and "  goodness 0." in cli.notes
+        and "fineness 0." in cli.notes
+    )
 
 
 def test_a_function_gets_copies(env_with):

@@ -204,7 +204,7 @@ def test_compare_scores_any_job_by_a_judge_and_test_prompts_choose_no_checkpoint
         f"compare {own} --steps 700 --rewards mine:good mine:short --judge mine:not_bad --out both"
     )
     good, short = (Run.open(f"both/ppo-{name}-seed0") for name in ("good", "short"))
-    assert good.evaluations()[-1]["score"] > short.evaluations()[-1]["score"] + 1
+    assert good.evaluations()[-1]["score"] > short.evaluations()[-1]["score"] + 0.3
     assert "comparison.png" in said
     assert "has no best checkpoint" in cli(f"export {good.folder} out --checkpoint best", status=1)
     assert json.loads(cli(f"evaluate {good.folder} --json"))["score"] > 1

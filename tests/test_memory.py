@@ -93,7 +93,7 @@ def test_a_4bit_base_trains_under_lora(make_agent, make_env, tmp_path, stored_in
     env = make_env(model=name, reward=Committee([tiny.goodness]))
     policy = {"load_in_4bit": not stored_in_4bit}
     with pytest.raises(InputError, match="Give a lora_rank"):
-        make_agent(env, GRPO, policy_kwargs=policy)
+        make_agent(env, GRPO, policy_kwargs=policy | {"lora_rank": 0})
 
     agent = make_agent(env, GRPO, policy_kwargs=policy | {"lora_rank": 4}, learning_rate=0.02)
     at_first = goods(agent.learn(1))

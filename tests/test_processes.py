@@ -100,7 +100,7 @@ def test_two_shards_train_as_one_and_resume_as_any_number(model_of, task, cli, m
     torch.testing.assert_close(whole, halves, atol=0, rtol=0)
     cli("train --resume run --steps 320")
     steps = read_checkpoint(Run.open("run").checkpoint, "optimizer")[0]["0/step"]
-    assert steps == 5 * 2 * 2  # rollouts, epochs and minibatches: one optimiser saw them all
+    assert steps == 5 * 2  # rollouts and minibatches: one optimiser saw them all
     cli("export run exported")
 
 
@@ -165,4 +165,4 @@ def test_when_a_host_dies_the_other_says_so_and_the_run_resumes(hosts, task, cli
     step = read_checkpoint(Run.open("run").checkpoint, "")[1]["counters"]["num_timesteps"]
     cli(f"train --resume run --steps {step + 64}")
     steps = read_checkpoint(Run.open("run").checkpoint, "optimizer")[0]["0/step"]
-    assert steps == (step // 64 + 1) * 2 * 2
+    assert steps == (step // 64 + 1) * 2

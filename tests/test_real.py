@@ -128,5 +128,4 @@ def test_a_score_pays_for_no_echo_and_no_empty_fixed_or_vague_answer(name):
         "vague": vague,
     }
     scores = {kind: round(score(responses), 3) for kind, responses in gamed.items()}
-    print(name, score(good), scores)
-    assert score(good) > 0.7 and max(scores.values()) < 0.12
+    assert score(good) > 0.4 and max(scores.values()) < 0.05

@@ -126,7 +126,9 @@ def test_an_adapter_and_a_merged_model_are_the_policy(cli, task, model_of, famil
 def test_the_default_rate_follows_the_weights_size_and_number(make_env, tmp_path):
     def rate(options=None, **config):
         model = tiny.save_language_model(tmp_path / str(config), "llama", **config)
-        return TextPPO("LMPolicy", make_env(model=model), policy_kwargs=options).learning_rate
+        return TextPPO(
+            "LMPolicy", make_env(model=model), policy_kwargs=options or {"train_blocks": 2}
+        ).learning_rate
 
     assert rate(initializer_range=0.02) == pytest.approx(rate() / 10, rel=0.05)
     assert rate(hidden_size=128) == pytest.approx(rate() / 2, rel=0.05)

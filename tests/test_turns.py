@@ -205,7 +205,7 @@ def test_no_gradient_comes_from_a_token_that_the_policy_did_not_write(make_agent
     rows = zip(batch.episodes, batch.targets["advantages"], strict=True)
     loss = -sum((plain_log_probs(model, e) * own[: len(e.actions)]).sum() for e, own in rows)
     (loss / agent.num_timesteps).backward()
-    theirs = model.model.layers.parameters()
+    theirs = model.model.layers[-2:].parameters()
     for ours, plain in zip(agent.policy.blocks.parameters(), theirs, strict=True):
         torch.testing.assert_close(ours.grad, plain.grad, atol=1e-5, rtol=1e-3)
 

@@ -247,5 +247,6 @@ def evaluator_of(agent: Any, judge: Reward | None = None) -> Evaluator:
     if not isinstance(agent.policy, LMPolicy):
         raise InputError("Only an LMPolicy can be evaluated. Pass eval_every=0.")
     env, reward = (agent.get_env().get_attr(name, [0])[0] for name in ("text_env", "scorer"))
+    env.in_4bit = agent.policy.settings.load_in_4bit
     backbones = agent.policy.snapshot(), agent.policy.views.reference
     return Evaluator(*backbones, env, reward, judge, getattr(agent, "respond", None))

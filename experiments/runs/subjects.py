@@ -97,6 +97,7 @@ def _of_run(run: Run, job: Job, all_held_out: bool, checkpoint: Checkpoint) -> E
     settings = dataclasses.replace(run.settings, **flags)
     env = _text_env(settings, run, all_held_out=all_held_out)
 
+    env.in_4bit = policy.settings.load_in_4bit
     judges = factory.score_judges(env, settings)
     now = inputs.of_job(dataclasses.replace(settings, reward=[], agent=""), env.task, judges)
     given = {*flags, *(("prompts", "judge", "module") if job.task else ())}
