@@ -281,15 +281,12 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
 
     def _learning_rate_now(self) -> float:
         rate = self.lr_schedule(self._current_progress_remaining)
+        if callable(self.learning_rate):
+            return rate
+        episodes = self.n_rollouts * self.n_episodes
         by_steps = self.decay_steps and self.num_timesteps / self.decay_steps
-        by_episodes = (
-            self.decay_episodes and self.n_rollouts * self.n_episodes / self.decay_episodes
-        )
-        return (
-            rate
-            if callable(self.learning_rate)
-            else rate * (1 - 0.8 * min(max(by_steps, by_episodes), 1))
-        )
+        by_episodes = self.decay_episodes and episodes / self.decay_episodes
+        return rate * (1 - 0.8 * min(max(by_steps, by_episodes), 1))
 
     def sub_envs(self) -> list[SubEnv]:
         assert self.env is not None

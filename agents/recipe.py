@@ -32,11 +32,10 @@ GIVES_WAY = {"kl_target": ["kl_coef"], "decay_episodes": ["learning_rate", "deca
 def agent_settings(wrapper: RewardWrapper, algorithm: Any, given: Mapping[str, Any]) -> Settings:
     """The recipe, and over it what a task and the user have `given`."""
     settings_class = algorithm.settings_class
-    recipe = {"n_epochs": 1} | (VERIFIABLE if wrapper.is_verifiable else LEARNT | CRITIC)
     if wrapper.is_verifiable:
-        recipe["kl_coef"] = algorithm.exploring_kl_coef
-    elif isinstance(wrapper.scorer, Committee):
-        recipe["novelty"] = NOVELTY
+        recipe = VERIFIABLE | {"kl_coef": algorithm.exploring_kl_coef}
+    else:
+        recipe = LEARNT | CRITIC | {"novelty": NOVELTY * isinstance(wrapper.scorer, Committee)}
     if wrapper.text_env.text.vocabulary >= SAMPLED_SOFTMAX_FROM:
         recipe["softmax_samples"] = 64
     if given.get("kl_target") is not None:

@@ -67,7 +67,7 @@ class AgentSettings(Checked):
     n_episodes: Count = 64  # responses in a rollout
     batch_size: Count = 16  # responses in an optimiser step
     micro_batch_size: Count | None = None  # responses in a forward pass; by default, what fits
-    n_epochs: Count = 2
+    n_epochs: Count = 1
     clip_range: Positive | Callable[[float], float] = 0.2
     clip_range_high: Positive | None = None  # for a ratio above 1; by default, `clip_range`
     loss_type: LossType = "bnpo"
