@@ -5,21 +5,26 @@ from torch import Tensor
 from collab_rlhf.agents import advantages, kl
 from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.batch import Batch, MicroBatch
-from collab_rlhf.agents.settings import GroupSettings
+from collab_rlhf.agents.settings import GRPOSettings
 
 
 class GRPO(TextAgent):
-    """A = (return − the group's mean) / the group's deviation. KL is a term of the loss."""
+    """A = (return − the group's mean) / the group's or batch's deviation. KL is in the loss."""
 
-    settings_class = GroupSettings
+    settings_class = GRPOSettings
     task_table = "grpo"
+    scale_rewards: str
     # Where a group's rewards are all equal, this term alone is left, and it brings back variety.
     exploring_kl_coef = 0.03
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         returns = advantages.returns_by_turn(batch.rewards, batch.turns, batch.mask)
         groups = returns.view(len(returns), -1, self.group_size)
-        normalised = advantages.less_group_mean(groups) / (groups.std(2, keepdim=True) + 1e-4)
+        leads = advantages.less_group_mean(groups)
+        if self.scale_rewards == "batch":
+            normalised = leads / advantages.spread(leads)
+        else:
+            normalised = leads / (groups.std(2, keepdim=True) + 1e-4)
         return {"advantages": advantages.per_token(normalised.flatten(1), batch.turns, batch.mask)}
 
     @property

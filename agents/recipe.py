@@ -32,10 +32,13 @@ GIVES_WAY = {"kl_target": ["kl_coef"], "decay_episodes": ["learning_rate", "deca
 def agent_settings(wrapper: RewardWrapper, algorithm: Any, given: Mapping[str, Any]) -> Settings:
     """The recipe, and over it what a task and the user have `given`."""
     settings_class = algorithm.settings_class
+    is_scaled = isinstance(wrapper.scorer, Committee)
     if wrapper.is_verifiable:
         recipe = VERIFIABLE | {"kl_coef": algorithm.exploring_kl_coef}
+        # The user's units say how far a rare success outweighs a near miss.
+        recipe["scale_rewards"] = "group" if is_scaled else "batch"
     else:
-        recipe = LEARNT | CRITIC | {"novelty": NOVELTY * isinstance(wrapper.scorer, Committee)}
+        recipe = LEARNT | CRITIC | {"novelty": NOVELTY * is_scaled}
     if wrapper.text_env.text.vocabulary >= SAMPLED_SOFTMAX_FROM:
         recipe["softmax_samples"] = 64
     if given.get("kl_target") is not None:

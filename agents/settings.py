@@ -120,6 +120,11 @@ class GroupSettings(AgentSettings):
 
 
 @dataclass(eq=False)
+class GRPOSettings(GroupSettings):
+    scale_rewards: Literal["group", "batch"] = "group"  # whose deviation divides an advantage
+
+
+@dataclass(eq=False)
 class BestOfSettings(AgentSettings):
     group_size: Count = 4  # the N
 

@@ -100,6 +100,17 @@ def sparse() -> Job:
     )
 
 
+def share(responses: list[str], answer: list[str], **_: Any) -> list[float]:
+    return [len(a) / len(r) if a in r else 0 for r, a in zip(responses, answer, strict=True)]
+
+
+def larger() -> Job:
+    """The README's. A number with a full stop earns most of the shaped reward, which is a trap."""
+    ask = "Which is larger, {} or {}? Reply with the number only.".format
+    pairs = itertools.product(range(50), repeat=2)
+    return _own([{"prompt": ask(*two), "answer": str(max(two))} for two in pairs], exact, share)
+
+
 def tags() -> Job:
     """A format that the base model never writes."""
     ask = "Write the city in this sentence between <city> and </city>, and nothing else."
@@ -120,5 +131,5 @@ def job(name: str, pairs: str | None, folder: Path) -> Job:
     if name == "helpful":
         assert pairs, "The job `helpful` needs `pairs`, a file of HH's pairs as conversations."
         return helpful(Path(pairs), folder)
-    own = {make.__name__: make for make in (extraction, sparse, tags)}
+    own = {make.__name__: make for make in (extraction, sparse, larger, tags)}
     return own[name]() if name in own else Job({"task": name})

@@ -10,7 +10,7 @@ import tiny
 import torch
 from hypothesis import settings
 
-from collab_rlhf.agents import TextPPO, micro_batches
+from collab_rlhf.agents import GRPO, TextPPO, micro_batches
 from collab_rlhf.experiments.cli import main
 from collab_rlhf.models.speedups import tree
 from collab_rlhf.sampling import generation, shared
@@ -107,6 +107,7 @@ def make_agent(make_env):
                 changes["policy_kwargs"] = {"train_blocks": 2} | policy
             settings |= {"n_epochs": 2, "kl_coef": 0.03}
             settings |= PLAIN_CRITIC if issubclass(algorithm, TextPPO) else {}
+            settings |= {"scale_rewards": "group"} if issubclass(algorithm, GRPO) else {}
         return algorithm("LMPolicy", env, **settings | changes)
 
     return make

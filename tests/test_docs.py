@@ -71,7 +71,7 @@ def test_the_tutorial(tmp_path, chat_model, classifier, monkeypatch, capsys):
     Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in worded_pairs()))
     smaller = {
         "HuggingFaceTB/SmolLM2-135M-Instruct": model,
-        "--minutes 10": "--steps 64",
+        "--minutes 5": "--steps 64",
         "google/flan-t5-base": chat_model,
     }
     run_blocks("docs/tutorial.md", smaller)

@@ -10,6 +10,8 @@ from collab_rlhf.agents.monitoring import budget
 from collab_rlhf.envs import load_task
 from collab_rlhf.envs.tasks import built_in_tasks
 from collab_rlhf.errors import InputError
+from collab_rlhf.experiments.runs import factory
+from collab_rlhf.experiments.runs.folder import Run
 from collab_rlhf.rewards import Classifier, Committee, Reference
 
 ANSWERED = [{"prompt": prompt, "answer": "good"} for prompt in tiny.PROMPTS]
@@ -120,3 +122,26 @@ def test_until_a_first_success_rounding_does_not_move_the_policy(make_agent, mak
     agent = make_agent(env, GRPO, policy_kwargs={"precision": "bf16"})
     before = [weight.clone() for weight in agent.policy.parameters()]
     assert all(map(torch.equal, before, agent.learn(300).policy.parameters()))
+
+
+def test_a_users_own_units_set_the_size_of_each_groups_advantages(make_env):
+    def staked(responses, answer):
+        return [a * (len(text) % 2) for text, a in zip(responses, answer, strict=True)]
+
+    rows = [{"prompt": p, "answer": 100.0 if i % 2 else 1.0} for i, p in enumerate(tiny.PROMPTS)]
+    batch = GRPO("LMPolicy", make_env(prompts=rows, reward=staked), seed=0).learn(1).batch
+    returns = batch.rewards.sum(1).view(-1, 4)
+    leads = (returns - returns.mean(1, keepdim=True)).flatten()
+    torch.testing.assert_close(batch.targets["advantages"][:, 0], leads / leads.std(correction=0))
+    assert (
+        GRPO("LMPolicy", make_env(prompts=rows, reward=Committee([staked]))).scale_rewards
+        == "group"
+    )
+
+
+def test_a_run_from_before_a_setting_resumes_without_it(cli, model):
+    job = "--turn-env tiny:Echo --max-new-tokens 2 --max-turns 2"
+    cli(f"train --agent grpo {job} --steps 1 --eval-every 0 --out run --model", model)
+    run = Run.open("run")
+    assert run.record["agent"].pop("scale_rewards") == "batch"
+    assert factory.make_agent(run.settings, run).scale_rewards == "group"

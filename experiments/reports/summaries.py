@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import bootstrap
 
+from collab_rlhf.agents.settings import GRPOSettings
 from collab_rlhf.envs.tasks import DEFAULT_TASK
 from collab_rlhf.experiments.runs.factory import TUNING_FLAGS, tuning
 from collab_rlhf.experiments.runs.folder import Run
@@ -133,6 +134,8 @@ def _recipe(run: Run) -> str:
     settings, record = _settings(run), run.record
     job = {k: v for k, v in _by_content(run).items() if k not in (*TUNING_FLAGS, "set")}
     agent = tuning(settings)[0] | record["agent"]  # a stock agent's record has only its rate
+    # An earlier release's run lacks the newer settings, and had their plain values.
+    agent = {k: v for k, v in agent.items() if v != getattr(GRPOSettings, k, ...)}
     mattering = [{k: v for k, v in own.items() if k not in NO_MATTER} for own in (job, agent)]
     rewards = record["job"].get("rewards", {})
     contents = {role: known["digest"] for role, known in record["inputs"].items()}

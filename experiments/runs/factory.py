@@ -195,6 +195,8 @@ def make_agent(
     algorithm, (options, policy) = agent_class(settings.agent), tuning(settings)
     if run:
         options, policy = run.record["agent"] | options, run.record["policy"] | policy
+    if run and issubclass(algorithm, TextAgent):  # a setting that is newer than the run is off
+        options = vars(algorithm.settings_class()) | options
     arguments = env_arguments(settings, run)
     start_new_budgets()
     if variant:

@@ -58,14 +58,12 @@ def _from_2(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_3(record: dict[str, Any]) -> dict[str, Any]:
-    """What version 3 had no setting for is now stated, since the defaults have moved."""
+    """Version 3 left the default of 2 trained blocks unstated."""
     policy = record["policy"]
     blocks = policy.get("train_blocks") or (None if policy.get("lora_rank") else 2)
-    fixed = {"loss_type": "bnpo", "clip_range_high": None, "decay_episodes": 0}
     return record | {
         "version": 4,
         "settings": {"judge": None} | record["settings"],
-        "agent": (fixed if "n_episodes" in record["agent"] else {}) | record["agent"],
         "policy": {"load_in_4bit": False} | policy | {"train_blocks": blocks},
     }
 
