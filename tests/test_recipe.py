@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from collab_rlhf.agents import GRPO, TextPPO, recipe
+from collab_rlhf.agents import GRPO, MetricsCallback, TextPPO, recipe
 from collab_rlhf.agents.monitoring import budget
 from collab_rlhf.envs import load_task
 from collab_rlhf.envs.tasks import built_in_tasks
@@ -145,3 +145,13 @@ def test_a_run_from_before_a_setting_resumes_without_it(cli, model):
     run = Run.open("run")
     assert run.record["agent"].pop("scale_rewards") == "batch"
     assert factory.make_agent(run.settings, run).scale_rewards == "group"
+
+
+def test_the_first_evaluation_takes_none_of_the_minutes(make_agent, monkeypatch):
+    agent, metrics = make_agent(), MetricsCallback()
+
+    def now():
+        return 1000 * bool(metrics.evaluations) + 10 * (agent.n_rollouts + bool(metrics.members))
+
+    monkeypatch.setattr(budget, "time", type("Clock", (), {"monotonic": now}))
+    assert agent.learn(callback=metrics, minutes=1).n_rollouts == 5

@@ -61,7 +61,11 @@ class Budget(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._first_step, self._last_step = self.model.num_timesteps, self.model._total_timesteps
-        self._started, self._taken = time.monotonic(), 0
+        self._taken = 0
+
+    def _on_rollout_start(self) -> None:
+        if not self._taken:  # the first evaluation says nothing of how long a rollout takes
+            self._started = time.monotonic()
 
     def _on_step(self) -> bool:
         return not self._is_spent  # SB3's own agents never read their total again
@@ -70,7 +74,7 @@ class Budget(BaseCallback):
         self._taken += 1
         elapsed, model = processes.from_main(time.monotonic() - self._started), self.model
         # This rollout's update is yet to come, and another rollout must fit whole.
-        fitting = self.seconds * self._taken / elapsed - self._taken - 0.5
+        fitting = self.seconds * self._taken / max(elapsed, 1e-9) - self._taken - 0.5
         if (left := max(0, min(self.rollouts - self._taken, fitting))) == math.inf:
             return
         left = math.floor(left)

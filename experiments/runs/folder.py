@@ -114,7 +114,7 @@ class Run:
 
     @property
     def seconds(self) -> dict[str, float]:
-        """Spent on `evaluation`, on `training`, and within that on the `reward`."""
+        """Spent on `evaluation` after the first, on `training`, and within that on the `reward`."""
         return self.record.get("seconds", {})
 
     @property

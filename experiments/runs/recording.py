@@ -73,7 +73,7 @@ class Recorder(BaseCallback):
                 signal.signal(number, handler)
 
     def _on_training_start(self) -> None:
-        self._started = time.monotonic() - self.metrics.evaluating.seconds
+        self._started, self._first_evaluation = time.monotonic(), self.metrics.evaluating.seconds
         self._cadence = Cadence(self.model, self.settings.checkpoint_every)
         reward = self.training_env.get_attr("scorer", [0])[0]
         if processes.is_main():
@@ -133,7 +133,7 @@ class Recorder(BaseCallback):
             self.run.update(best={"step": self.model.num_timesteps, "reward": reward})
 
     def _seconds(self) -> dict[str, float]:
-        evaluating = self.metrics.evaluating.seconds
+        evaluating = self.metrics.evaluating.seconds - self._first_evaluation
         spent = {
             "training": time.monotonic() - self._started - evaluating,
             "reward": sum(watch.seconds for watch in self.training_env.get_attr("judging")),
