@@ -25,21 +25,23 @@ VERIFIABLE: Settings = {"batch_size": 64, "rate_scale": 0.6}
 LEARNT: Settings = {"rate_scale": 0.7, "decay_episodes": 3000, "kl_coef": 0.028, "kl_target": 16.0}
 CRITIC: Settings = {"gae_lambda": 0.88, "judge_prefixes": 6, "dense_kl": True}
 NOVELTY = 0.015  # deviations, so only under a reward that has been scaled
+NOVELTY_TOKENS = 32  # a longer response pays no more in all, or rare words would outbid its reward
 # The default on the left gives way to any of the settings on the right.
 GIVES_WAY = {"kl_target": ["kl_coef"], "decay_episodes": ["learning_rate", "decay_steps"]}
 
 
 def agent_settings(wrapper: RewardWrapper, algorithm: Any, given: Mapping[str, Any]) -> Settings:
     """The recipe, and over it what a task and the user have `given`."""
-    settings_class = algorithm.settings_class
+    settings_class, text = algorithm.settings_class, wrapper.text_env.text
     is_scaled = isinstance(wrapper.scorer, Committee)
     if wrapper.is_verifiable:
         recipe = VERIFIABLE | {"kl_coef": algorithm.exploring_kl_coef}
         # The user's units say how far a rare success outweighs a near miss.
         recipe["scale_rewards"] = "group" if is_scaled else "batch"
     else:
-        recipe = LEARNT | CRITIC | {"novelty": NOVELTY * is_scaled}
-    if wrapper.text_env.text.vocabulary >= SAMPLED_SOFTMAX_FROM:
+        share = min(1, NOVELTY_TOKENS / (text.max_turns * text.max_new_tokens))
+        recipe = LEARNT | CRITIC | {"novelty": NOVELTY * share * is_scaled}
+    if text.vocabulary >= SAMPLED_SOFTMAX_FROM:
         recipe["softmax_samples"] = 64
     if given.get("kl_target") is not None:
         recipe["kl_coef"] = LEARNT["kl_coef"]
@@ -52,8 +54,8 @@ def agent_settings(wrapper: RewardWrapper, algorithm: Any, given: Mapping[str, A
     }
     group = given.get("group_size", settings_class.group_size)
     if isinstance(group, int) and group > 0:  # any other is refused with the rest
-        share = group * processes.count()
-        settings["n_episodes"] = share * math.ceil(settings_class.n_episodes / share)
+        unit = group * processes.count()
+        settings["n_episodes"] = unit * math.ceil(settings_class.n_episodes / unit)
     return settings | dict(given)
 
 

@@ -140,7 +140,7 @@ def report(runs: Sequence[Run], folder: Path) -> None:
         tables.append((REWARDS, rows))
     samples = _samples(arms)
     for header, rows in samples:
-        print_table(header, rows, lines=True)
+        print_table(header, [[prompt[-200:], *said] for prompt, *said in rows], lines=True)
     for header, rows in [*_halves(*tables[0]), *tables[1:]]:
         print_table(header, rows)
 
