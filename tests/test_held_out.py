@@ -207,7 +207,8 @@ def test_compare_scores_any_job_by_a_judge_and_test_prompts_choose_no_checkpoint
     assert good.evaluations()[-1]["score"] > short.evaluations()[-1]["score"] + 0.3
     assert "comparison.png" in said
     assert "has no best checkpoint" in cli(f"export {good.folder} out --checkpoint best", status=1)
-    assert json.loads(cli(f"evaluate {good.folder} --json"))["score"] > 1
+    again = json.loads(cli(f"evaluate {good.folder} --json"))["score"]
+    assert again == pytest.approx(good.evaluations()[-1]["score"], abs=0.2)
 
 
 def logged(folder="run"):
