@@ -24,7 +24,7 @@ SAMPLED_SOFTMAX_FROM = 4096  # tokens in the vocabulary
 VERIFIABLE: Settings = {"batch_size": 64, "rate_scale": 0.6}
 LEARNT: Settings = {"rate_scale": 0.7, "decay_episodes": 3000, "kl_coef": 0.028, "kl_target": 16.0}
 CRITIC: Settings = {"gae_lambda": 0.88, "judge_prefixes": 6, "dense_kl": True}
-NOVELTY = 0.015  # deviations, so only under a reward that has been scaled
+NOVELTY = 0.015  # deviations. Only under a committee: a lone model lets it buy nonsense.
 NOVELTY_TOKENS = 32  # a longer response pays no more in all, or rare words would outbid its reward
 # The default on the left gives way to any of the settings on the right.
 GIVES_WAY = {"kl_target": ["kl_coef"], "decay_episodes": ["learning_rate", "decay_steps"]}
@@ -39,8 +39,9 @@ def agent_settings(wrapper: RewardWrapper, algorithm: Any, given: Mapping[str, A
         # The user's units say how far a rare success outweighs a near miss.
         recipe["scale_rewards"] = "group" if is_scaled else "batch"
     else:
+        is_a_panel = is_scaled and len(wrapper.scorer.judges()) > 1
         share = min(1, NOVELTY_TOKENS / (text.max_turns * text.max_new_tokens))
-        recipe = LEARNT | CRITIC | {"novelty": NOVELTY * share * is_scaled}
+        recipe = LEARNT | CRITIC | {"novelty": NOVELTY * share * is_a_panel}
     if text.vocabulary >= SAMPLED_SOFTMAX_FROM:
         recipe["softmax_samples"] = 64
     if given.get("kl_target") is not None:

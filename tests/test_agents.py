@@ -314,7 +314,7 @@ def test_a_task_has_defaults_for_one_agent_and_for_one_reward(task):
         return agent.batch_size, agent.gae_lambda, agent.novelty, agent.policy.settings.train_blocks
 
     assert settings(TextPPO("LMPolicy", usual)) == (8, 0.5, 0.1, 3)
-    assert settings(TextPPO("LMPolicy", single)) == (4, 0.7, recipe.NOVELTY, 1)
+    assert settings(TextPPO("LMPolicy", single)) == (4, 0.7, 0, 1)
     assert settings(TextPPO("LMPolicy", single, gae_lambda=0.9))[1] == 0.9
     assert [agent("LMPolicy", usual).kl_coef for agent in (GRPO, RLOO)] == [
         0.2,

@@ -21,10 +21,12 @@ def correct(completions, answer, **_):
     return [float(a in text) for text, a in zip(completions, answer, strict=True)]
 
 
-def test_no_built_in_task_has_settings_of_its_own():
-    for task in map(load_task, built_in_tasks()):
-        for tuned in map(task.tuned_for, task.rewards):
-            assert tuned.agent == tuned.policy == {}
+def test_only_the_baseline_of_reviews_has_settings_of_its_own():
+    tasks = {name: load_task(name) for name in built_in_tasks()}
+    tuned = {(n, r): task.tuned_for(r) for n, task in tasks.items() for r in task.rewards}
+    assert [key for key, task in tuned.items() if task.agent or task.policy] == [
+        ("reviews", "single")
+    ]
 
 
 def test_kl_has_no_target_only_where_an_answer_is_checked_and_no_model_judges(make_env, classifier):
@@ -158,5 +160,7 @@ def test_the_first_evaluation_takes_none_of_the_minutes(make_agent, monkeypatch)
 
 
 def test_a_long_response_pays_no_more_for_novelty_than_a_short_one(make_env):
-    envs = (make_env(reward=Committee([tiny.goodness]), max_new_tokens=n) for n in (8, 32, 48))
+    assert TextPPO("LMPolicy", make_env(reward=Committee([tiny.goodness]))).novelty == 0
+    panel = Committee([tiny.goodness, tiny.fineness])
+    envs = (make_env(reward=panel, max_new_tokens=n) for n in (8, 32, 48))
     assert [TextPPO("LMPolicy", env).novelty for env in envs] == pytest.approx([0.015, 0.015, 0.01])
