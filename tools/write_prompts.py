@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 HERE = Path(__file__).parent
 PER_TEMPLATE = 18
+PER_TEST_TEMPLATE = 10
 REVIEW_TOKENS = 12
 SPLITS = ["train"] * 5 + ["validation", "test"]  # dealt to shuffled templates in turn
 SYSTEM = {"role": "system", "content": "Answer briefly."}
@@ -44,10 +45,14 @@ def reviews(source: Row, chance: random.Random) -> Iterator[Row]:
     splits = itertools.cycle(SPLITS)
     for kind, templates in source["templates"].items():
         for number, split in dealt(len(templates), chance, splits):
+            split = "train" if split == "train" else "validation"  # the test has its own templates
             fill(templates[number], PER_TEMPLATE, split=split, template=f"{kind}-{number}")
     for kind, templates in source["training"].items():
         for number, template in enumerate(templates):
             fill(template, PER_TEMPLATE, split="train", template=f"{kind}-more-{number}")
+    for kind, templates in source["test"].items():
+        for number, template in enumerate(templates):
+            fill(template, PER_TEST_TEMPLATE, split="test", template=f"{kind}-test-{number}")
     yield from rows.values()
 
 
