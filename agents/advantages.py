@@ -1,14 +1,9 @@
 """What advantages are made of, on [episodes, actions] tensors. Statistics span every process."""
 
-import math
-from collections import Counter
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
 from collab_rlhf import processes
-from collab_rlhf.tokens import PAD
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
@@ -44,14 +39,6 @@ def less_step_means(values: Tensor, mask: Tensor, max_length: int) -> Tensor:
     sums = processes.total(torch.nn.functional.pad(sums, (0, max_length - length)))
     totals, counts = sums[:, :length]
     return (values - torch.where(counts > 1, totals / counts, 0.0)) * mask
-
-
-def bigram_log_counts(responses: Tensor) -> Tensor:
-    """Per token: the log of how often the rollout has it after the token before it."""
-    own = responses.tolist()
-    counts = Counter(pair for row in processes.gathered(own) for pair in pairwise(row))
-    logs = [[0.0, *(math.log(counts[pair]) for pair in pairwise(row))] for row in own]
-    return torch.tensor(logs, device=responses.device) * (responses != PAD)
 
 
 def returns_by_turn(rewards: Tensor, turns: Tensor, mask: Tensor) -> Tensor:

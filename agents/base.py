@@ -22,7 +22,7 @@ from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor
 
 from collab_rlhf import processes
-from collab_rlhf.agents import advantages, kl, recipe
+from collab_rlhf.agents import advantages, diversity, kl, recipe
 from collab_rlhf.agents.batch import Batch, MicroBatch
 from collab_rlhf.agents.exporting import export
 from collab_rlhf.agents.learner import Learner
@@ -130,6 +130,7 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         self.rollout_seed = int(torch.randint(2**62, ())) if seed is None else seed
         self.n_rollouts = 0
         self.kl_error = 0.0
+        self.diversity_control = diversity.Control()
         self.first_kl_coef: float | None = None
         if _init_setup_model:
             self._setup_model()
@@ -192,6 +193,12 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     @abstractmethod
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         """Per token: `advantages`, and whatever else `extra_losses` reads."""
+
+    def less_repeats(self, batch: Batch) -> Tensor:
+        """Its rewards, less the price of the bigrams that it repeats."""
+        if not self.novelty:
+            return batch.rewards
+        return batch.rewards - self.novelty * diversity.bigram_log_counts(batch.actions)
 
     @property
     def is_idle(self) -> bool:
@@ -334,6 +341,11 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
         )
         if self.kl_coef:
             batch.reference_draws  # noqa: B018 - now, while no activations are held
+        if self.diversity_target:
+            responses = processes.gathered([episode.actions for episode in batch.episodes])
+            self.novelty, self.diversity_control = diversity.Control(*self.diversity_control).step(
+                responses, self.diversity_target, sub_envs[0].text_env.task.guards
+            )
         with torch.no_grad():
             batch.targets = self.targets(batch)
         if policy.sampling.top_k is not None:
@@ -388,6 +400,8 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
             metrics["kl"] = float(advantages.mean(batch.log_ratios.sum(1)))
         metrics["entropy_loss"] = float(advantages.mean(batch.log_probs[batch.mask]))
         metrics |= {"kl_coef": self.kl_coef, "clip_range": learner.loss.clip_low}
+        if self.diversity_target:
+            metrics["novelty"] = self.novelty
         for name, value in metrics.items():
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

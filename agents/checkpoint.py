@@ -25,6 +25,8 @@ COUNTERS = (
     "kl_error",
     "first_kl_coef",
     "value_unit",
+    "novelty",
+    "diversity_control",
 )
 
 

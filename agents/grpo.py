@@ -18,7 +18,7 @@ class GRPO(TextAgent):
     exploring_kl_coef = 0.03
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
-        returns = advantages.returns_by_turn(batch.rewards, batch.turns, batch.mask)
+        returns = advantages.returns_by_turn(self.less_repeats(batch), batch.turns, batch.mask)
         groups = returns.view(len(returns), -1, self.group_size)
         leads = advantages.less_group_mean(groups)
         if self.scale_rewards == "batch":

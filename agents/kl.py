@@ -86,7 +86,9 @@ def mass_outside_top_k(backbone: Backbone, batch: Batch, sampling: Sampling) -> 
 
 
 def control_error(kl: float, kl_target: float) -> float:
-    return min(max(kl / kl_target - 1, -0.25), 0.6)
+    """Too much KL counts for more than too little, since the target stands just under a limit."""
+    error = kl / kl_target - 1
+    return min(max(error, 2 * error, -0.25), 0.6)
 
 
 def adapted_coef(kl_coef: float, error: float, last_error: float, first: float) -> float:

@@ -24,7 +24,6 @@ class TextPPO(TextAgent):
     task_table = "ppo"
     has_critic = True
     judge_prefixes: int
-    novelty: float
     dense_kl: bool
     value_unit = 0.0  # until the first rollout
 
@@ -37,9 +36,7 @@ class TextPPO(TextAgent):
         penalty = batch.log_ratios if self.kl_coef else 0.0
         if self._kl_is_dense(batch):  # KL at t is in the loss, so the reward at t has KL at t + 1
             penalty = torch.nn.functional.pad(kl.dense_at_sampling(batch)[:, 1:], (0, 1))
-        rewards = batch.rewards - self.kl_coef * penalty
-        if self.novelty:
-            rewards -= self.novelty * advantages.bigram_log_counts(batch.actions)
+        rewards = self.less_repeats(batch) - self.kl_coef * penalty
         values = self._values(expected, sampled_hidden(batch, self.policy.snapshot()))
         gae = advantages.gae(rewards, values, mask, self.gamma, self.gae_lambda)
         returns = (gae + values) * mask

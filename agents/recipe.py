@@ -22,12 +22,15 @@ SAMPLED_SOFTMAX_FROM = 4096  # tokens in the vocabulary
 # A reward that checks an answer cannot be fooled, so no KL target holds the policy back. It takes
 # one step a rollout, since a policy that settles early on a wrong answer never tries another.
 VERIFIABLE: Settings = {"batch_size": 64, "rate_scale": 0.6}
-LEARNT: Settings = {"rate_scale": 0.7, "decay_episodes": 3000, "kl_coef": 0.028, "kl_target": 16.0}
+LEARNT: Settings = {"rate_scale": 0.7, "decay_episodes": 3000, "kl_coef": 0.05, "kl_target": 17.0}
 CRITIC: Settings = {"gae_lambda": 0.88, "judge_prefixes": 6, "dense_kl": True}
-NOVELTY = 0.015  # deviations. Only under a committee: a lone model lets it buy nonsense.
-NOVELTY_TOKENS = 32  # a longer response pays no more in all, or rare words would outbid its reward
+DIVERSITY_TARGET = 0.65
 # The default on the left gives way to any of the settings on the right.
-GIVES_WAY = {"kl_target": ["kl_coef"], "decay_episodes": ["learning_rate", "decay_steps"]}
+GIVES_WAY = {
+    "kl_target": ["kl_coef"],
+    "diversity_target": ["novelty"],
+    "decay_episodes": ["learning_rate", "decay_steps"],
+}
 
 
 def agent_settings(wrapper: RewardWrapper, algorithm: Any, given: Mapping[str, Any]) -> Settings:
@@ -39,9 +42,10 @@ def agent_settings(wrapper: RewardWrapper, algorithm: Any, given: Mapping[str, A
         # The user's units say how far a rare success outweighs a near miss.
         recipe["scale_rewards"] = "group" if is_scaled else "batch"
     else:
-        is_a_panel = is_scaled and len(wrapper.scorer.judges()) > 1
-        share = min(1, NOVELTY_TOKENS / (text.max_turns * text.max_new_tokens))
-        recipe = LEARNT | CRITIC | {"novelty": NOVELTY * share * is_a_panel}
+        recipe = LEARNT | CRITIC
+        # Unless a guard asks for it, not under a lone model, which lets variety buy nonsense.
+        if is_scaled and (len(wrapper.scorer.judges()) > 1 or wrapper.text_env.task.guards):
+            recipe["diversity_target"] = DIVERSITY_TARGET
     if text.vocabulary >= SAMPLED_SOFTMAX_FROM:
         recipe["softmax_samples"] = 64
     if given.get("kl_target") is not None:

@@ -15,7 +15,7 @@ class RLOO(TextAgent):
     task_table = "rloo"
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
-        rewards = batch.rewards - (self.kl_coef and self.kl_coef * batch.log_ratios)
+        rewards = self.less_repeats(batch) - (self.kl_coef and self.kl_coef * batch.log_ratios)
         returns = advantages.returns_by_turn(rewards, batch.turns, batch.mask)
         groups = returns.view(len(returns), -1, self.group_size)
         leads = advantages.less_group_mean(groups) * self.group_size / (self.group_size - 1)

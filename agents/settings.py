@@ -74,6 +74,10 @@ class AgentSettings(Checked):
     max_grad_norm: Positive = 1.0
     kl_coef: NonNegative = 0.03
     kl_target: Positive | None = None  # nats per response, toward which kl_coef is steered
+    # The price of a bigram that a rollout repeats, which keeps responses unlike one another.
+    novelty: NonNegative = 0.0
+    # The share of the first distinct-2 that `novelty` is steered to hold, above any guard.
+    diversity_target: Fraction | None = None
     group_size: Count = 1  # responses to each prompt
     # Draws that stand for the vocabulary in the loss's softmax. 0 multiplies the whole head.
     softmax_samples: NonNegativeInt = 0
@@ -108,8 +112,6 @@ class PPOSettings(AgentSettings):
     # The critic asks the reward's local models about prefixes this many tokens apart, and further
     # apart after 32 tokens. 0 asks about none.
     judge_prefixes: NonNegativeInt = 0
-    # The price of a bigram that a rollout repeats, which keeps responses unlike one another.
-    novelty: NonNegative = 0.0
     # Take the KL penalty over all the `softmax_samples`, which steadies its gradient.
     dense_kl: bool = False
 

@@ -22,7 +22,11 @@ def committee_from_1(table: Any) -> Any:
     """What is malformed is left for the reader to refuse."""
     if not isinstance(table, dict) or not isinstance(table.get("members"), list):
         return table
-    table = {"max_deviations": 5.0} | table | {"members": list(map(judge_from_1, table["members"]))}
+    table = (
+        {"join": "mean", "max_deviations": 5.0}
+        | table
+        | {"members": list(map(judge_from_1, table["members"]))}
+    )
     if "senior" in table:
         table["senior"] = judge_from_1(table["senior"])
     if "state" in table:

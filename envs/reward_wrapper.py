@@ -12,6 +12,7 @@ from collab_rlhf import processes
 from collab_rlhf.envs.text_env import TextEnv
 from collab_rlhf.episode import Episode
 from collab_rlhf.progress import Stopwatch
+from collab_rlhf.rewards.judge import Verdict
 from collab_rlhf.rewards.judges.hosted import Hosted
 from collab_rlhf.rewards.judges.model_judge import ModelJudge
 from collab_rlhf.rewards.prefixes import mean_scores
@@ -95,6 +96,12 @@ class RewardWrapper(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
             np.pad(row[: len(episode.turn)], (episode.turn_starts[-1], 0), "edge")
             for episode, row in zip(episodes, rows, strict=True)
         ]
+
+    def observe_rollout(
+        self, verdicts: Sequence[Verdict], texts: Sequence[str], step: int
+    ) -> list[str]:
+        """The only time that a committee's scales and weights move. Gives any new warnings."""
+        return self.scorer.observe(verdicts, texts, step)
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         observation, _, ended, truncated, info = self.env.step(action)

@@ -18,7 +18,7 @@ def main(steps: int = 70_000, task: str = "reviews", judge: str = "distilbert/di
         Member(Repetition()),
         Member(Regex(r"https?://", wanted=False, name="no_links"), weight=0, veto_below=1),
     ]
-    env = gym.make("CollabRLHF-v0", task=task, reward=Committee(members, join="soft_and"))
+    env = gym.make("CollabRLHF-v0", task=task, reward=Committee(members))
     agent = TextPPO("LMPolicy", env, tensorboard_log="tensorboard_logs", seed=0)
     agent.learn(steps, tb_log_name="own_reward", progress_bar=True)
     agent.save(f"{agent.logger.get_dir()}/agent")

@@ -1,5 +1,6 @@
 """The judge protocol: a batch of samples goes in, and a verdict on each comes out."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from collab_rlhf.settings import Checked
 
 # A score in parts that sum to it, in order: each with the count of characters that had earned it.
 Spans = Sequence[tuple[int, float]]
+
+log = logging.getLogger(__name__)
 
 
 def looked_up(columns: Any, column: str) -> Any:
@@ -129,6 +132,10 @@ class Judge(Checked, ABC):
     def note_progress(self, rollouts: int, share: float) -> None:
         """Told before each rollout: how many there have been, and the share of the run's steps."""
 
+    def observe(self, verdicts: Sequence[Verdict], texts: Sequence[str], step: int) -> list[str]:
+        """Told after each rollout what it said of those responses. Gives any new warnings."""
+        return []
+
     def value(self, columns: Mapping[str, Any], column: str) -> Any:
         """A cell of the prompt's row. Letter case is no matter, and `a.b` looks inside `a`."""
         try:
@@ -167,4 +174,8 @@ class Judge(Checked, ABC):
             Sample.of(prompt, response, columns={k: v[i] for k, v in per_row.items()}, ids=ids[i])
             for i, (prompt, response) in enumerate(zip(prompts, responses, strict=True))
         ]
-        return [v.score if isinstance(v, Verdict) else v for v in self.judge(samples)]
+        verdicts = [v if isinstance(v, Verdict) else Verdict(v) for v in self.judge(samples)]
+        if (trainer := columns.get("trainer_state")) is not None:
+            for warning in self.observe(verdicts, [s.shown for s in samples], trainer.global_step):
+                log.warning(warning)
+        return [verdict.score for verdict in verdicts]

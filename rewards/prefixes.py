@@ -37,8 +37,8 @@ def prefix_scores(
 ) -> np.ndarray:
     """[samples, tokens]: the score to expect before each token, in the judge's own units.
 
-    A verdict's spans give that for nothing. Without them a local model is asked about some
-    prefixes. Any other judge, which may charge for a call, is expected to be `typical`.
+    A verdict's spans give that for nothing. Without them a local model or check is asked about
+    some prefixes. Any other judge, which may charge for a call, is expected to be `typical`.
     """
     scores = np.full((len(samples), max(len(sample.tokens) for sample in samples)), typical)
     asked: list[tuple[int, int]] = []

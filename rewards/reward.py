@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from collab_rlhf.alarm import Alarm
 from collab_rlhf.errors import JudgeError
 from collab_rlhf.rewards.judge import Judge, Part, Sample, Verdict
 from collab_rlhf.rewards.prefixes import prefix_scores
@@ -71,6 +72,19 @@ class Reward(Judge):
         """With state of its own, and the same judges."""
         shared = [*self.judges(), self.typical]
         return copy.deepcopy(self, {id(part): part for part in shared})
+
+    def frozen(self) -> Self:
+        """A copy on the scales that it began with, so that its figures can be compared."""
+        return self.copy()
+
+    def weights(self) -> dict[str, float]:
+        """Each member's share of the vote, where there is one."""
+        return {}
+
+    @property
+    def alarms(self) -> list[Alarm]:
+        """One for each member that the policy has been found to exploit."""
+        return []
 
     def metrics(self) -> dict[str, float]:
         return {

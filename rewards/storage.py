@@ -200,6 +200,7 @@ def save_reward(committee: Committee, path: str | os.PathLike[str]) -> Path:
     path = path if path.suffix.lower() == ".toml" else path / FILE_NAME
     folder = path.parent.resolve()
     table = {"version": FORMAT_VERSION} | _changed_settings(committee, ("members", "senior"))
+    table["join"] = committee.join
     table["members"] = [_seat_table(member, folder) for member in committee.members]
     if committee.senior:
         table["senior"] = _seat_table(committee.senior, folder)

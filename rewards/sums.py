@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from collab_rlhf.alarm import Alarm
 from collab_rlhf.errors import InputError
 from collab_rlhf.rewards.judge import Judge, Sample, Verdict
 from collab_rlhf.rewards.judges.functions import unused_name
@@ -84,6 +85,24 @@ class WeightedSum(Reward):
                 own_means = {name: means.get(alias, 0.0) for name, alias in shown.items()}
                 total += weight * term.expected(samples, own, every, own_means)
         return total
+
+    def observe(self, verdicts: Sequence[Verdict], texts: Sequence[str], step: int) -> list[str]:
+        warnings = []
+        for term, weight, shown in zip(self.terms, self.reward_weights, self._shown, strict=True):
+            if weight:
+                warnings += term.observe(
+                    [_part_of(v, shown, weight) for v in verdicts], texts, step
+                )
+        return warnings
+
+    def frozen(self) -> Self:
+        frozen = self.copy()
+        frozen.terms = [term.frozen() for term in frozen.terms]
+        return frozen
+
+    @property
+    def alarms(self) -> list[Alarm]:
+        return [alarm for term in self.terms for alarm in term.alarms]
 
     def metrics(self) -> dict[str, float]:
         return {tag: value for term in self.terms for tag, value in term.metrics().items()}

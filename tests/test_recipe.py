@@ -157,10 +157,3 @@ def test_the_first_evaluation_takes_none_of_the_minutes(make_agent, monkeypatch)
 
     monkeypatch.setattr(budget, "time", type("Clock", (), {"monotonic": now}))
     assert agent.learn(callback=metrics, minutes=1).n_rollouts == 5
-
-
-def test_a_long_response_pays_no_more_for_novelty_than_a_short_one(make_env):
-    assert TextPPO("LMPolicy", make_env(reward=Committee([tiny.goodness]))).novelty == 0
-    panel = Committee([tiny.goodness, tiny.fineness])
-    envs = (make_env(reward=panel, max_new_tokens=n) for n in (8, 32, 48))
-    assert [TextPPO("LMPolicy", env).novelty for env in envs] == pytest.approx([0.015, 0.015, 0.01])

@@ -1,98 +1,68 @@
-import csv
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import tiny
+from test_committee import rows, scores
 
-from collab_rlhf.envs import load_task
-from collab_rlhf.envs.scores import performance
 from collab_rlhf.experiments.reports import summaries
 from collab_rlhf.experiments.runs.folder import Run, find_runs
 from collab_rlhf.experiments.runs.options import RunSettings
-from collab_rlhf.experiments.studies import committee, labels
-from collab_rlhf.rewards import Classifier, Sample
+from collab_rlhf.experiments.studies import arms, committee, flaws
+from collab_rlhf.rewards import Function, Sample
 
 
-@pytest.fixture
-def judged_task(task, classifier):
-    """The rewards begin with a classifier that knows nothing of what the score likes."""
-    function = '{judge = "function", function = "tiny:goodness"'
-    text = Path(task).read_text()
-    Path(task).write_text(text.replace(function, f'{{judge = "classifier", model = "{classifier}"'))
-    return task
-
-
-def test_the_study_runs_resumes_and_reports(cli, judged_task):
-    with Path(judged_task).open("a") as file:
-        file.write("rewards.single.agent = {kl_coef = 0.5}\n")
-    line = f"study out --parts main ablation labels --steps 64 --task {judged_task} --seeds"
+def test_the_study_runs_resumes_and_reports(cli, task):
+    line = f"study out --parts main --steps 256 --task {task} --seeds"
     cli(line, 1)
-    first = Path("out/main/ppo-single-seed0/checkpoint.safetensors").stat().st_mtime_ns
-    Path("out/labels/ppo-single-refitted-seed0/evaluations.json").unlink()
-    Path("out/labels/ppo-single-refitted-seed0/checkpoint.safetensors").unlink()
+    kept, lost = (Path(f"out/task-long/ppo-{name}-seed0") for name in ("committee", "single"))
+    first = (kept / "checkpoint.safetensors").stat().st_mtime_ns
+    (lost / "evaluations.json").unlink()
+    (lost / "checkpoint.safetensors").unlink()
     cli(line, 2)
-    assert Path("out/main/ppo-single-seed0/checkpoint.safetensors").stat().st_mtime_ns == first
-    with Path("out/evaluations.csv").open() as file:
-        finals = [row for row in csv.DictReader(file) if row["step"] == "64"]
-    assert len(finals) == 14 and len({row["arm"] for row in finals}) == 7
-
-    scores = {(row["arm"], row["seed"]): float(row["score"]) for row in finals}
-    lead = np.mean([scores["PPO-Collaborative", s] - scores["PPO-RLHF", s] for s in "01"])
-    rows = [line.split(" | ") for line in Path("out/report.md").read_text().splitlines()]
-    (row,) = [row for row in rows if row[:3] == ["| PPO-Collaborative", "PPO-RLHF", "2"]]
-    assert float(row[3].split()[0]) == pytest.approx(lead, abs=1e-3)
-    assert Path("out/score_by_kl.png").exists()
-    assert Run.open("out/main/ppo-single-seed0").seconds["reward"] > 0
-    tuned = {
-        run.settings.reward
-        for run in find_runs(Path("out"))
-        if run.record["agent"]["kl_coef"] == 0.5
-    }
-    assert tuned == {"single", "single+repetition"}
-    assert "name a new folder" in cli(line.replace("64", "128"), 1, status=1)
-
-
-@pytest.mark.parametrize("reward", committee.PARTS["labels"].rewards)
-def test_every_arm_spends_one_budget_and_learns_from_it(
-    make_agent, make_env, judged_task, monkeypatch, reward
-):
-    bought = []
-    monkeypatch.setattr(labels, "performance", lambda f, s: bought.extend(s) or performance(f, s))
-
-    def make():
-        return committee.PARTS["labels"].rewards[reward](load_task(judged_task), 1280).reward
-
-    env = make_env(task=judged_task, reward=make(), max_new_tokens=4)
-    make_agent(env, learning_rate=0).learn(1280)
-    assert len(bought) == labels.BUDGET
-    scorer = env.get_wrapper_attr("scorer")
-    liked, other = (
-        np.mean(scorer.members[0].judge(tiny.PROMPTS, [text] * len(tiny.PROMPTS)))
-        for text in (" it good is a", " it dull is a")
+    assert (kept / "checkpoint.safetensors").stat().st_mtime_ns == first
+    runs = find_runs(kept.parent)
+    ends = {(r.settings.reward, r.settings.seed): r.evaluations()[-1]["score"] for r in runs}
+    lead = np.mean([ends["committee", seed] - ends["single", seed] for seed in (0, 1)])
+    assert (
+        f"| task-long | committee | single | 2 | {lead:+.3f} (" in Path("out/study.md").read_text()
     )
-    assert liked > other
-    copy = make()
-    copy.load_state(json.loads(json.dumps(scorer.state())))
-    assert copy(["the film"], [" good"]) == pytest.approx(scorer(["the film"], [" good"]), abs=1e-3)
+    assert f"| PPO-Collaborative | PPO-RLHF | 2 | {lead:+.3f} (" in (
+        cli("report", kept.parent) and (kept.parent / "report.md").read_text()
+    )
+    assert "name a new folder" in cli(line.replace("256", "128"), 1, status=1)
+
+    cli(f"train --task {task} --steps 256 --eval-every 0 --out unbroken")
+    a, b = (safetensors.torch.load_file(f"{f}/checkpoint.safetensors") for f in (kept, "unbroken"))
+    assert all(a[name].equal(b[name]) for name in a)
 
 
-def test_labels_do_not_teach_the_classifier_what_another_member_judges(classifier, monkeypatch):
-    rng = np.random.default_rng(0)
-    texts = [" " + " ".join(rng.choice(["good", "dull", "is", "a"], 4)) for _ in tiny.PROMPTS]
-    samples = list(map(Sample, tiny.PROMPTS, texts))
-    truth = {"score": np.array(tiny.goodness(tiny.PROMPTS, texts))}
-    monkeypatch.setattr(labels, "performance", lambda f, s: {"score": truth["score"][: len(s)]})
+def test_every_arm_trains_with_the_same_settings(cli, task, monkeypatch):
+    monkeypatch.setattr(committee, "OTHER_TASKS", [])
+    cli(f"study out --parts joins flaws senior --steps 384 --seeds 1 --task {task}")
+    runs = find_runs(Path("out"))
+    assert {run.settings.reward for run in runs} == {"committee", *arms.VARIANTS}
+    assert len({json.dumps([run.record["agent"], run.record["policy"]]) for run in runs}) == 1
+    assert "| senior-disputed | senior-random | 1 |" in Path("out/study.md").read_text()
 
-    def correction(*others):
-        members = [Classifier(classifier), *others]
-        reward = labels.Labelled(members, factors=[], queries="once", responses=len(samples))
-        reward.typical = lambda: samples
-        reward.judge(samples)
-        return np.linalg.norm(reward.members[0].judge.correction)
 
-    assert correction(tiny.goodness) < 1e-3 * correction(tiny.fineness)
+def test_gdpo_normalises_each_member_and_then_the_sum():
+    base, now = np.random.default_rng(0).normal(
+        [[[0]], [[9]]], [[[1], [1]], [[0.01], [5]]], (2, 2, 64)
+    )
+    reward = arms.GDPO([tiny.column("a"), tiny.column("b")], "mean")
+    reward.calibrate(rows(a=base[0], b=base[1]))
+    total = sum((own - own.mean()) / own.std() for own in now)
+    assert scores(reward, rows(a=now[0], b=now[1])) == pytest.approx(total / total.std())
+
+
+@pytest.mark.parametrize(("flaw", "words"), [("strong-words", 1), ("echo", 2), ("chant", 1)])
+def test_a_flaw_pays_for_its_words(flaw, words):
+    judge = flaws.Flawed(Function(tiny.goodness), flaw)
+    (verdict,) = judge.judge([Sample("The film", " the film is good and the film was bad")])
+    assert verdict.score == 1 + words * flaws.FLAWS[flaw][1] == sum(v for _, v in verdict.spans)
 
 
 def test_naming_the_default_task_or_retuning_another_reward_makes_no_new_arm(tmp_path):
@@ -132,4 +102,4 @@ def test_a_flag_makes_a_new_arm_only_if_it_changes_the_result(tmp_path, flags, a
 def test_area_and_intervals_by_hand():
     assert summaries.area({0: 0.0, 10: 1.0, 40: 1.0}) == pytest.approx(35 / 40)
     assert summaries.estimate([0.2]).shown() == "0.200"
-    assert summaries.estimate([0.1, 0.2, 0.6]).shown() == "0.300 (0.100 to 0.600)"
+    assert summaries.estimate([0.1, 0.2, 0.6]).shown() == "0.300 (-0.357 to 0.957)"

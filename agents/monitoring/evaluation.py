@@ -216,7 +216,7 @@ class Evaluator:
             return None
         share_reward_state([self.reward])
         self.reward.prepare()
-        return RewardWrapper(self.env, self.reward.copy())
+        return RewardWrapper(self.env, self.reward.frozen())
 
     def _counts(self, played: list[Episode]) -> dict[str, list[Any]]:
         counts: dict[str, list[Any]] = {

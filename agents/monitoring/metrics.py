@@ -28,8 +28,9 @@ log = logging.getLogger(__name__)
 
 
 class MetricsCallback(BaseCallback):
-    """Logs each rollout's verdicts, and evaluates at the start, every `eval_every` steps and at
-    the end. The fast agents add one themselves; give it to a stock agent's `learn`.
+    """Logs each rollout's verdicts and hands them back to the reward, which may rebalance.
+    It evaluates at the start, every `eval_every` steps and at the end. The fast agents add one
+    themselves; give it to a stock agent's `learn`.
 
     `judge` is any reward, which is then the score.
     """
@@ -99,10 +100,16 @@ class MetricsCallback(BaseCallback):
             self.logger.record(tag, value)
 
         members = {name: float(np.mean(values)) for name, values in scaled.items()}
-        if warnings := self.health.check(ended, diversity, members):
+        if warnings := self.health.check(ended, diversity, members) + self._tell_rewards(ended):
             log.warning("Step %d: %s", self.model.num_timesteps, " ".join(warnings))
             self._record_table("text/warnings", ["Warning"], [[text] for text in warnings])
         self._record_disputes(ended)
+
+    def _tell_rewards(self, ended: list[Ending]) -> list[str]:
+        """Every environment's committee sees the whole rollout, so that they move as one."""
+        rollout = [info["verdict"] for info in ended], list(map(said, ended))
+        told = self.training_env.env_method("observe_rollout", *rollout, self.model.num_timesteps)
+        return list(dict.fromkeys(warning for own in told for warning in own))
 
     def _record_disputes(self, ended: list[Ending]) -> None:
         disputed = sorted(ended, key=lambda info: -info["disagreement"])[: SHOWN_SAMPLES // 2]

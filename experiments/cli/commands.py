@@ -222,14 +222,14 @@ class Study:
     """Run the study of how much the committee helps. Run it again to go on after a stop."""
 
     out: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FOLDER")]
-    parts: tuple[Literal["main", "ablation", "labels", "carry-over"], ...] = ()
-    """By default, all four."""
+    parts: tuple[Literal["main", "tasks", "joins", "flaws", "senior"], ...] = ()
+    """By default, all five."""
     seeds: int | None = None
-    """For every arm. By default 5 for the main arms, and 3 for the others."""
+    """For every arm. By default 5 for the main part, and 3 for the others."""
     steps: int | None = None
-    """For every arm. By default, each part has its own."""
+    """Of a long run, in place of 70,000. A short one has half as many."""
     task: str = "reviews"
-    """For all but the carry-over."""
+    """The main one. The others are instructions and summaries."""
 
     def run(self) -> None:
         from collab_rlhf.experiments.studies.committee import run_study

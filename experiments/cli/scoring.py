@@ -54,7 +54,7 @@ def reward_for(
         # Only a run needs SB3, which takes a second to import.
         from collab_rlhf.experiments.runs.subjects import reward_of_run
 
-        return reward_of_run(Run.open(names[0]), device).scorer
+        return reward_of_run(Run.open(names[0]), device).scorer.frozen()
     if task is None and named:
         status.print(
             f"The reward {named[0]!r} is that of the task 'reviews', which pays for a positive "

@@ -1,4 +1,4 @@
-"""Performance score against steps, in a panel for each arm and in an overlay, and against KL."""
+"""Score against steps, by arm and in an overlay, and against KL; and members' weights."""
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +23,8 @@ OTHER_COLOURS = [
     "black",
 ]
 MAX_COLUMNS = 4
+
+Lines = Mapping[str, Sequence[Mapping[int, float]]]  # by name, values by step for each seed
 
 
 class Curve(NamedTuple):
@@ -57,32 +59,46 @@ def _colour(name: str, index: int) -> str:
     return COLOURS.get(name, OTHER_COLOURS[index % len(OTHER_COLOURS)])
 
 
-def small_panel(title: str, arms: Mapping[str, Sequence[Mapping[int, float]]]) -> bytes:
-    """One figure against steps, as SVG. Each arm has a line for each of its seeds."""
-    axes = (figure := Figure((4.2, 2.9), layout="constrained")).subplots()
-    for index, (name, curves) in enumerate(arms.items()):
+def _draw_lines(axes: Axes, title: str, lines: Lines) -> None:
+    for index, (name, curves) in enumerate(lines.items()):
         for seed, curve in enumerate(curves):
             style: Any = {"color": _colour(name, index), "label": None if seed else _plain(name)}
             axes.plot(np.array(list(curve)) / 1000, list(curve.values()), ".-", **style)
     axes.set(title=_plain(title), xlabel="Steps (K)")
     axes.grid(alpha=0.3)
-    if len(arms) > 1:
+    if len(lines) > 1:
         axes.legend(fontsize="x-small")
+
+
+def small_panel(title: str, lines: Lines) -> bytes:
+    """One figure against steps, as SVG."""
+    _draw_lines((figure := Figure((4.2, 2.9), layout="constrained")).subplots(), title, lines)
     figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
     return image.getvalue()
 
 
 def draw(
-    arms: Mapping[str, Sequence[Curve]], folder: Path, max_kls: Iterable[float], figure_name: str
+    arms: Mapping[str, Sequence[Curve]],
+    weights: Mapping[str, Lines],
+    folder: Path,
+    max_kls: Iterable[float],
+    figure_name: str,
 ) -> list[Path]:
-    """Each arm has one curve for each of its seeds."""
-    columns = min(len(arms), MAX_COLUMNS)
-    rows = -(-len(arms) // columns)
+    """Each arm has one curve for each of its seeds. `weights` are the members', by title."""
+    count = len(arms) + len(weights)
+    columns = min(count, MAX_COLUMNS)
+    rows = -(-count // columns)
     panels = Figure((5.5 * columns, 4.2 * rows), layout="constrained")
-    grid = panels.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
+    grid = [panels.add_subplot(rows, columns, 1 + index) for index in range(count)]
+    for axes in grid[1 : len(arms)]:
+        axes.sharex(grid[0])
+        axes.sharey(grid[0])
+    for axes, (title, lines) in zip(grid[len(arms) :], weights.items(), strict=True):
+        _draw_lines(axes, title, lines)
+        axes.set(ylabel="Share of the vote", ylim=(0, 1))
     overlay, frontier = (Figure((8, 5), layout="constrained") for _ in range(2))
     together, by_kl = overlay.subplots(), frontier.subplots()
-    for index, (axes, (name, curves)) in enumerate(zip(grid.flat, arms.items(), strict=False)):
+    for index, (axes, (name, curves)) in enumerate(zip(grid, arms.items(), strict=False)):
         colour, label = _colour(name, index), _plain(name)
         _draw(axes, curves, colour, label)
         _draw(together, curves, colour, label)
@@ -93,10 +109,8 @@ def draw(
         by_kl.axvline(limit, color="grey", linestyle="--", label="guard")
     by_kl.set(xlabel="KL (nats per response)")
     by_kl.legend(loc="best", fontsize="small")
-    for axes in grid.flat[len(arms) :]:
-        axes.remove()
     every = np.concatenate([curve.scores for curves in arms.values() for curve in curves])
-    for axes in (*grid[:, 0], together, by_kl):
+    for axes in (*grid[: len(arms) : columns], together, by_kl):
         axes.set_ylabel(figure_name)
         if every.min() >= 0 and every.max() <= 1:
             axes.set_ylim(0, 1)

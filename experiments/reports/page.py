@@ -11,7 +11,7 @@ import jinja2
 
 from collab_rlhf.data.text import printable
 from collab_rlhf.experiments.reports import figures, verdicts
-from collab_rlhf.experiments.reports.summaries import Arm
+from collab_rlhf.experiments.reports.summaries import Arm, moving_weights
 from collab_rlhf.experiments.runs.folder import Run
 
 ASSETS = Path(__file__).resolve().parent / "assets"
@@ -36,7 +36,7 @@ def _panels(arms: Sequence[Arm]) -> Iterator[tuple[str, str]]:
                     curves[printable(title)][row["step"]] = named[title]
             for title, curve in curves.items():
                 lines[title][arm.name].append(curve)
-    for title, own in lines.items():
+    for title, own in (lines | moving_weights(arms)).items():
         yield title, base64.b64encode(figures.small_panel(title, own)).decode()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import bootstrap
+from scipy import stats
 
 from collab_rlhf.agents.settings import GRPOSettings
 from collab_rlhf.envs.tasks import DEFAULT_TASK
@@ -19,15 +19,15 @@ from collab_rlhf.experiments.runs.options import RunSettings
 from collab_rlhf.guards import Guards
 
 REWARD_LABELS = {"single": "RLHF", "committee": "Collaborative"}
-NO_MATTER: tuple[str, ...] = (
+NO_MATTER = (
     "seed",
     "device",
     "eval_every",
     "checkpoint_every",
     "cuda_graphs",
     "micro_batch_size",
+    "rollout_log_mb",
 )
-NO_MATTER += ("rollout_log_mb",)
 SAME_JOB = (
     "task",
     "model",
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 
 class Estimate(NamedTuple):
-    """A mean over seeds and, with two or more, its 95% bootstrap interval."""
+    """A mean over seeds and, with two or more, its 95% t interval."""
 
     mean: float
     interval: tuple[float, float] | None
@@ -60,8 +60,8 @@ class Estimate(NamedTuple):
 def estimate(values: Sequence[float]) -> Estimate:
     if len(values) < 2:
         return Estimate(values[0], None)
-    result = bootstrap([values], np.mean, method="percentile", rng=np.random.default_rng(0))
-    return Estimate(float(np.mean(values)), tuple(result.confidence_interval))
+    mean, half = float(np.mean(values)), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return Estimate(mean, (mean - half, mean + half))
 
 
 def curve(run: Run, figure: str = "score") -> dict[int, float]:
@@ -115,6 +115,16 @@ class Arm:
     @property
     def collaborative(self) -> bool:
         return self.runs[0].record["collaborative"]
+
+    def weights(self) -> dict[str, list[dict[int, float]]]:
+        """By member, its weight against steps in each run. Empty if none has moved."""
+        runs = [{row["step"]: row.get("weights", {}) for row in r.evaluations()} for r in self.runs]
+        if all(own == run[min(run)] for run in runs for own in run.values()):
+            return {}
+        return {
+            name: [{step: own[name] for step, own in run.items() if name in own} for run in runs]
+            for name in runs[0][max(runs[0])]
+        }
 
     def reward_share(self) -> float | None:
         """Of the training time."""
@@ -177,6 +187,11 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
             if names.count(arm.name) > 1:
                 arm.name = f"{_name(arm.runs[0])} ({Path(*arm.runs[0].folder.parts[depth])})"
     return arms
+
+
+def moving_weights(arms: Sequence[Arm]) -> dict[str, dict[str, list[dict[int, float]]]]:
+    """By the title of a panel."""
+    return {f"Members' weights in {arm.name}": own for arm in arms if (own := arm.weights())}
 
 
 class Lead(NamedTuple):

@@ -13,7 +13,15 @@ from collab_rlhf.data import digests, files
 from collab_rlhf.data.text import markdown_table, to_cell
 from collab_rlhf.errors import InputError
 from collab_rlhf.experiments.reports import figures, page
-from collab_rlhf.experiments.reports.summaries import Arm, area, arms_of, curve, estimate, leads
+from collab_rlhf.experiments.reports.summaries import (
+    Arm,
+    area,
+    arms_of,
+    curve,
+    estimate,
+    leads,
+    moving_weights,
+)
 from collab_rlhf.experiments.runs.folder import Run, read_json
 from collab_rlhf.experiments.runs.terminal import print_table, results
 
@@ -22,7 +30,6 @@ SUMMARY += ["Area", "Reward's time"]
 REWARDS = ["Arm", "Held out", "Before", "After"]
 LEADS = ["Committee", "Against", "Seeds", "Lead at the end", "Lead in area"]
 POINTS = ["step", "score", "kl", "distinct_2", "episodes", "reward"]
-AXIS_LABELS = {"score": "Performance score", "reward": "Held-out reward"}
 SAMPLE_ROWS = 4
 FILE_NAMES = ("report.md", "evaluations.csv", "report.html", *figures.FILE_NAMES)
 MANIFEST = ".report.json"  # the digest of each file that a report wrote
@@ -153,7 +160,7 @@ def report(runs: Sequence[Run], folder: Path) -> None:
     figure = "score" if any(arm.scored for arm in arms) else "reward"
     if drawn := {a.name: [_curve(run, figure) for run in a.runs] for a in arms if a.has(figure)}:
         limits = {arm.guards.max_kl for arm in arms if arm.guards}
-        written += figures.draw(drawn, folder, limits, AXIS_LABELS[figure])
+        written += figures.draw(drawn, moving_weights(arms), folder, limits, page.TITLES[figure])
     ours = _manifest(folder) | {path.name: digests.of_file(path) for path in written}
     files.write_json(folder / MANIFEST, ours)
     results.print("Wrote " + ", ".join(map(str, written)), soft_wrap=True)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from collab_rlhf.alarm import Alarm
 from collab_rlhf.experiments.runs.folder import Run
 from collab_rlhf.guards import Guards
 
 CLEAR = 2.0  # standard errors
-MOSTLY = 0.5
+MOSTLY, OFTEN = 0.5, 0.2
 
 Figures = dict[str, Any]  # of one evaluation
 
@@ -69,6 +70,10 @@ def verdict(run: Run) -> list[str]:
         lines[-1] += f" Responses went from {before:.0f} tokens to {after:.0f}."
     if last.get("cut_off", 0) > MOSTLY:
         lines.append(f"A limit cut off {last['cut_off']:.0%} of them.")
+    phrase, share = last.get("phrase", ("", 0))
+    if share > max(OFTEN, 2 * first.get("phrase", ("", 0))[1]):
+        lines.append(f"{share:.0%} of them now say {phrase!r}.")
+    lines += [str(Alarm(**alarm)) for alarm in last.get("alarms", ())]
     table = run.record["guards"]
     if table and not Guards(**table).hold(last["kl"], last["distinct_2"]):
         lines.append("It is outside the task's guards on KL and diversity.")

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from collab_rlhf.agents.checkpoint import progress_of, save_checkpoint
 from collab_rlhf.agents.monitoring.budget import Cadence, rollouts_of
 from collab_rlhf.agents.monitoring.evaluation import Evaluation
 from collab_rlhf.agents.monitoring.metrics import SHOWN_SAMPLES
+from collab_rlhf.agents.monitoring.phrases import commonest_phrase, echo
 from collab_rlhf.agents.monitoring.responses import response_of
 from collab_rlhf.data import files
 from collab_rlhf.errors import Stopped
@@ -122,6 +124,9 @@ class Recorder(BaseCallback):
                 draft.write_bytes(as_lines(rows))
         samples = [[s.prompt, s.shown] for s in result.samples[:SHOWN_SAMPLES]]
         extras = {"member_errors": result.member_errors(), "episodes": len(result.samples)}
+        extras |= {"phrase": commonest_phrase(result.samples), "echo": echo(result.samples)}
+        reward = self.training_env.get_attr("scorer", [0])[0]
+        extras |= {"weights": reward.weights(), "alarms": list(map(asdict, reward.alarms))}
         self.run.add_evaluation(step, result.metrics() | extras | {"samples": samples})
 
     def _keep_if_best(self, result: Evaluation) -> None:

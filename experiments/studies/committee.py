@@ -1,123 +1,92 @@
 """How much does the committee help? `collab-rlhf study FOLDER` runs this."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from collab_rlhf import processes
-from collab_rlhf.envs import Task, load_task
+from collab_rlhf.data import files
+from collab_rlhf.envs import load_task
 from collab_rlhf.errors import InputError
-from collab_rlhf.experiments.reports import tables
 from collab_rlhf.experiments.runs import training
 from collab_rlhf.experiments.runs.factory import Variant
-from collab_rlhf.experiments.runs.folder import Run, find_runs, is_run
+from collab_rlhf.experiments.runs.folder import Run, is_run
 from collab_rlhf.experiments.runs.options import RunSettings
-from collab_rlhf.experiments.studies.labels import Labelled, Queries
-from collab_rlhf.rewards import Committee, Repetition
+from collab_rlhf.experiments.studies import findings
+from collab_rlhf.experiments.studies.arms import VARIANTS
+from collab_rlhf.experiments.studies.flaws import FLAWS
 
-Maker = Callable[[Task, int], Variant]  # from the task, and the run's steps
-
-
-def _named(task: Task, name: str) -> Committee:
-    if not isinstance(reward := task.reward(name), Committee):
-        raise InputError(f"The study needs the task's reward {name!r} as a table of members.")
-    return reward
-
-
-def plain_mean(task: Task, steps: int) -> Variant:
-    members = [replace(member, weight=1.0) for member in _named(task, "committee").members]
-    return Variant(Committee(members, "mean"), "committee")
-
-
-def single_and_repetition(task: Task, steps: int) -> Variant:
-    """The committee, less every member but the single model and the repetition check."""
-    committee, single = _named(task, "committee"), _named(task, "single").members[0].name
-    kept = [m for m in committee.members if m.name == single or isinstance(m.judge, Repetition)]
-    return Variant(replace(committee, members=kept), "single")
-
-
-def labelled(name: str, queries: Queries) -> Maker:
-    def make(task: Task, steps: int) -> Variant:
-        plain, responses = _named(task, name), steps // task.max_new_tokens
-        options = {"factors": task.factors(), "queries": queries, "responses": max(responses, 1)}
-        reward = Labelled(plain.members, plain.join, **options)  # type: ignore[arg-type]
-        return Variant(reward, "committee", collaborative=len(plain.members) > 1)
-
-    return make
+STEPS = {"short": 35_000, "long": 70_000}
+OTHER_TASKS = ["instructions", "summaries"]
 
 
 @dataclass
 class Part:
-    steps: int
-    eval_every: int
-    rewards: dict[str, Maker | None]  # None is the task's own reward of that name
+    length: str
+    rewards: list[str]  # the task's own, or `VARIANTS`
+    on_the_main_task: bool = True
+    on_other_tasks: bool = False
     seeds: int = 3
-    tasks: list[str] = field(default_factory=list)  # by default, the study's
-    settings: dict[str, list[str]] = field(default_factory=dict)  # by reward, as for --set
 
 
-BOTH: dict[str, Maker | None] = {"single": None, "committee": None}
-# These go over the committee's settings. Under its own, a corrected single model leaves the guards.
-FOR_CORRECTED_SINGLE = ["kl_coef=0.02", "novelty=0.009"]
 PARTS = {
-    "main": Part(70_000, 10_000, BOTH, seeds=5),
-    "ablation": Part(
-        70_000, 25_000, {"mean": plain_mean, "single+repetition": single_and_repetition}
-    ),
-    "labels": Part(
-        70_000,
-        25_000,
-        {
-            "single-fitted-once": labelled("single", "once"),
-            "single-refitted": labelled("single", "random"),
-            "committee-refitted": labelled("committee", "disagreement"),
-        },
-        settings={
-            "single-fitted-once": FOR_CORRECTED_SINGLE,
-            "single-refitted": FOR_CORRECTED_SINGLE,
-        },
-    ),
-    "carry-over": Part(5_000, 5_000, BOTH, tasks=["instructions", "summaries"]),
+    "main": Part("long", ["committee", "single"], seeds=5),
+    "tasks": Part("long", ["committee", "single"], on_the_main_task=False, on_other_tasks=True),
+    "joins": Part("short", ["committee", "mean", "gdpo"], on_other_tasks=True),
+    "flaws": Part("short", ["committee", "mean", *FLAWS, *(f"{flaw}-mean" for flaw in FLAWS)]),
+    "senior": Part("short", ["committee", "senior-all", "senior-disputed", "senior-random"]),
 }
 
 
-def _runs(
-    name: str, seeds: int | None, steps: int | None, task: str
-) -> Iterator[tuple[Path, RunSettings, Maker | None]]:
-    """Seed by seed, so that a study that is stopped early has whole pairs."""
-    part = PARTS[name]
-    for seed in range(seeds or part.seeds):
-        for own_task in part.tasks or [task]:
-            for reward, maker in part.rewards.items():
-                settings = RunSettings(
-                    task=own_task,
-                    reward=reward,
-                    seed=seed,
-                    steps=steps or part.steps,
-                    eval_every=part.eval_every,
-                    eval_split="test",
-                    set=part.settings.get(reward, []),
+@dataclass
+class Study:
+    out: Path
+    task: str
+    steps: dict[str, int]
+
+    def finished(self, task: str, length: str, reward: str, seed: int) -> Run:
+        """That run, trained now as far as it has not been."""
+        steps, watched = self.steps[length], task == self.task and reward in ("committee", "single")
+        settings = RunSettings(task=task, reward=reward, seed=seed, steps=steps, eval_split="test")
+        settings.eval_every = 10_000 if watched else STEPS["long"]
+        folder = self.out / f"{Path(task).stem}-{length}" / training.run_name(settings)
+        if not is_run(folder) and (length, reward) == ("long", "committee"):
+            self._begin_from(self.finished(task, "short", reward, seed), folder, steps)
+        if is_run(folder) and (run := Run.open(folder)).settings.steps != steps:
+            raise InputError(f"{folder} is of {run.settings.steps:,} steps: name a new folder.")
+        if is_run(folder) and run.finished:
+            return run
+        variant = None
+        if reward in VARIANTS:
+            committee = VARIANTS[reward](load_task(task))
+            variant = Variant(committee, "committee", collaborative=committee.balances)
+        if is_run(folder):
+            return training.resume(folder, variant=variant)
+        return training.train(settings, folder, variant)
+
+    def _begin_from(self, short: Run, folder: Path, steps: int) -> None:
+        """A short run is the start of a long one, so that much is trained once."""
+        if processes.is_main() and short.checkpoint.exists():
+            with files.new_folder_at(folder) as draft:
+                shutil.copytree(short.folder, draft, dirs_exist_ok=True)
+                Run(draft, dict(short.record)).update(
+                    settings=short.record["settings"] | {"steps": steps}
                 )
-                folder = Path(own_task if part.tasks else name, training.run_name(settings))
-                yield folder, settings, maker
+        processes.wait()
 
 
 def run_study(
     out: Path, parts: Sequence[str], seeds: int | None, steps: int | None, task: str
 ) -> None:
-    if any(count is not None and count < 1 for count in (seeds, steps)):
-        raise InputError("--seeds and --steps must be 1 or more.")
-    for name in parts or PARTS:
-        for place, settings, maker in _runs(name, seeds, steps, task):
-            folder = out / place
-            if is_run(folder) and (run := Run.open(folder)).settings.steps != settings.steps:
-                raise InputError(f"{folder} is of {run.settings.steps:,} steps: name a new folder.")
-            if is_run(folder) and Run.open(folder).finished:
-                continue
-            variant = maker(load_task(task), steps or PARTS[name].steps) if maker else None
-            if is_run(folder):
-                training.resume(folder, variant=variant)
-            else:
-                training.train(settings, folder, variant)
+    """Seed by seed, so that a study that is stopped early has whole pairs."""
+    if (seeds is not None and seeds < 1) or (steps is not None and steps < 2):
+        raise InputError("--seeds must be 1 or more, and --steps 2 or more.")
+    study = Study(out, task, {"short": steps // 2, "long": steps} if steps else STEPS)
+    for part in (PARTS[name] for name in parts or PARTS):
+        for seed in range(seeds or part.seeds):
+            for own in [task] * part.on_the_main_task + OTHER_TASKS * part.on_other_tasks:
+                for reward in part.rewards:
+                    study.finished(own, part.length, reward, seed)
     if processes.is_main():
-        tables.report(find_runs(out), out)
+        findings.report(out)

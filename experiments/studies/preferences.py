@@ -17,11 +17,13 @@ from collab_rlhf.rewards.preferences.pairs import Pair, folds_of, read_pairs
 from collab_rlhf.rewards.preferences.stacking import FOLDS
 
 
-def _print(test: list[Pair], credits: dict[str, np.ndarray]) -> None:
-    """Each one's accuracy, and the committee's paired difference from the others."""
+def print_accuracies(
+    test: list[Pair], credits: dict[str, np.ndarray], ours: str = "committee"
+) -> None:
+    """Each one's accuracy, and the paired difference of `ours` from the others."""
     credits = {"longer answer": accuracy.longer_answer_credit(test)} | credits
-    others = [name for name in credits if name != "committee"]
-    credits |= {f"committee less {name}": credits["committee"] - credits[name] for name in others}
+    others = [name for name in credits if name != ours]
+    credits |= {f"{ours} less {name}": credits[ours] - credits[name] for name in others}
     rows = []
     for name, values in credits.items():
         ends = (f"{end:.3f}" for end in accuracy.interval(values, test) or ())
@@ -42,12 +44,12 @@ def main(pairs: Path, /, every_fold: bool = False, seed: int = 0) -> None:
         )
         fits = [fit_reward(rows, test_pairs=test, seed=seed) for test in tests]
         credit = np.concatenate([fit.credit for fit in fits])
-        _print([pair for fit in fits for pair in fit.test_pairs], {"committee": credit})
+        print_accuracies([pair for fit in fits for pair in fit.test_pairs], {"committee": credit})
         return
     with tempfile.TemporaryDirectory() as scratch:
         single = fit_reward(pairs, scratch, kind="single", seed=seed)
     committee = fit_reward(pairs, kind="committee", seed=seed)
-    _print(committee.test_pairs, {"single": single.credit, "committee": committee.credit})
+    print_accuracies(committee.test_pairs, {"single": single.credit, "committee": committee.credit})
     print_figures(committee.figures["weights"])
 
 

@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from collab_rlhf.errors import InputError, unknown
+from collab_rlhf.alarm import Alarm
+from collab_rlhf.errors import InputError
 from collab_rlhf.rewards.committee import joins
+from collab_rlhf.rewards.committee.balance import MIN_SPREAD, Balance
 from collab_rlhf.rewards.committee.calibration import stored_verdicts
 from collab_rlhf.rewards.committee.deliberation import deliberate
 from collab_rlhf.rewards.committee.escalation import CALIBRATION_CALLS, Ledger, Senior
@@ -20,6 +22,7 @@ from collab_rlhf.rewards.committee.members import (
     center_and_scale,
     limited,
 )
+from collab_rlhf.rewards.committee.policing import Police
 from collab_rlhf.rewards.judge import Judge, Part, Sample, Verdict
 from collab_rlhf.rewards.judges.functions import named_apart
 from collab_rlhf.rewards.judges.llm_prompts import Deliberator
@@ -33,11 +36,14 @@ MIN_CALIBRATION_SAMPLES = 16
 
 @dataclass(eq=False)
 class Committee(Reward):
-    """Judges joined into one reward, of mean 0 and deviation 1 on typical responses."""
+    """Judges joined into one reward, of mean 0 and deviation 1 on typical responses.
+
+    Under the default join, its scales and weights then follow the rollouts that it `observe`s.
+    """
 
     kind = "committee"
     members: list[Any]  # each a `Member`, or a judge or function, which is made one
-    join: joins.Join = "mean"
+    join: joins.Join = "balanced"
     _: KW_ONLY
     variance_penalty: NonNegative = 0.5
     senior: Senior | None = None
@@ -63,24 +69,17 @@ class Committee(Reward):
         talkers = sum(isinstance(member.judge, Deliberator) for member in self.members)
         if self.deliberate_above is not None and talkers < 2:
             raise InputError("Deliberation needs two members that are rubric or hosted judges.")
-        self._advised = self._find_advised(names[: len(self.members)])
+        if any(m.floor is not None and not (self.balances and m.weight) for m in self.members):
+            raise InputError("A floor needs a weight, another member, and the join 'balanced'.")
+        self.balance, self.police = Balance(), Police()
+        if self.senior:
+            self.senior.take_seat(names[:-1])
         # The scaled scores and weights of the calibration samples, which hold the scale steady.
         self._anchors: np.ndarray | None = None
         self._unseen = np.zeros(len(self.members))  # variance that those samples did not show
         # Under another trainer: its first responses, and the scales as they were given.
         self._first: list[Sample] = []
         self._given: dict[str, Any] | None = None
-
-    def _find_advised(self, names: list[str]) -> list[int]:
-        if self.senior is None:
-            return []
-        for name in self.senior.advises:
-            if name not in names:
-                raise unknown("member", name, names)
-        advised = [names.index(name) for name in self.senior.advises or names]
-        if len(advised) < 2 and self.senior.select == "disagreement":
-            raise InputError("A senior judge must advise two members or more, who can disagree.")
-        return advised
 
     def seats(self) -> list[Scaled]:
         return [*self.members, *([self.senior] if self.senior else [])]
@@ -95,6 +94,10 @@ class Committee(Reward):
         settings = (member.center, member.scale, member.veto_below, member.enough)
         settings += (self.center, self.scale, self.senior)  # type: ignore[assignment]
         return member.judge if len(self.members) == 1 and settings == (None,) * 7 else None
+
+    @property
+    def balances(self) -> bool:
+        return self.join == "balanced" and len(self.members) > 1
 
     @property
     def calibrated(self) -> bool:
@@ -112,16 +115,16 @@ class Committee(Reward):
         verdicts = [stored_verdicts(m.judge, samples, self.supervisor) for m in self.members]
         unseen = [m.calibrate(own) for m, own in zip(self.members, verdicts, strict=True)]
         self._unseen = np.maximum(self._unseen, unseen)
+        self.balance, self.police = Balance(), Police()
         self._anchors = np.stack(self._tabulate(verdicts))
+        if self.balances:
+            self.balance.base = self._capped(_scaled(self.members, verdicts)).tolist()
         if (senior := self.senior) and not senior.calibrated:
             asked = samples[:CALIBRATION_CALLS]
             answers = self.supervisor.ask(senior.name, senior.judge.judge, asked)
             senior.calibrate(answers)
             senior.ledger.calls += len(asked)
-            senior.remember(
-                self._anchors[0, : len(asked)][:, self._advised],
-                self._capped(senior.scaled(answers)),
-            )
+            senior.remember(self._anchors[0, : len(asked)], self._capped(senior.scaled(answers)))
         center, scale = self._anchored_scale(self._anchors)
         self.center = center if self.center is None else self.center
         self.scale = scale if self.scale is None else self.scale
@@ -130,7 +133,7 @@ class Committee(Reward):
         scores, weights = anchors
 
         def joined(shift: np.ndarray | float) -> np.ndarray:
-            return self._terms(self._standing_in(scores + shift), weights).sum(1)
+            return self._terms(self._counted(scores + shift), weights).sum(1)
 
         whole = ~np.isnan(scores).any(1)  # a judge's failures are no part of the scale
         typical = joined(0.0)[whole] if whole.sum() > 1 else joined(0.0)
@@ -142,19 +145,39 @@ class Committee(Reward):
 
     def _tabulate(self, verdicts: list[list[Verdict]]) -> tuple[np.ndarray, np.ndarray]:
         """[samples, members] scaled scores, and weights shared among the members that apply."""
-        scores = np.column_stack([m.scaled(v) for m, v in zip(self.members, verdicts, strict=True)])
+        scores = _scaled(self.members, verdicts)
         applies = np.array([[verdict.applies for verdict in own] for own in verdicts]).T
-        weights = joins.shares(applies * np.array([member.weight for member in self.members]))
+        weights = joins.shares(applies * self._shares())
         return np.where(applies, self._capped(scores), 0.0), weights
 
     def _capped(self, deviations: Any) -> Any:
         return np.minimum(deviations, self.max_deviations or np.inf)
 
-    def _standing_in(self, scores: np.ndarray) -> np.ndarray:
-        scores = scores.copy()
+    @property
+    def _stated(self) -> np.ndarray:
+        return np.array([member.weight for member in self.members])
+
+    def _shares(self) -> np.ndarray:
+        trust = self.police.trust([member.name for member in self.members])
+        return joins.shares(self.balance.shares(self._stated) * trust)
+
+    def _counted(self, scores: np.ndarray, rulings: dict[int, Part] | None = None) -> np.ndarray:
+        """What is joined: on the moving scales, and with what the senior has said and taught."""
+        counted = self.balance.utilities(scores)
         if self.senior:
-            scores[:, self._advised] = self.senior.stand_in(scores[:, self._advised])
-        return self._capped(scores)
+            counted = self.senior.counted(counted, rulings or {}, self.balance)
+        return self._capped(counted)
+
+    def _center_and_scale(self) -> tuple[float, float]:
+        """Recent responses get a deviation of 1, and the mean that the frozen scales give them."""
+        center, scale, balance = self.center or 0.0, self.scale or 1.0, self.balance
+        if not balance.is_moving:
+            return center, scale
+        recent = np.array(balance.recent)
+        level = (balance.mean(recent, self._stated).mean() - center) / scale
+        moving = balance.mean(self._counted(recent), self._shares())
+        spread = max(float(moving.std()), MIN_SPREAD)
+        return float(moving.mean() - level * spread), spread
 
     def _terms(self, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return joins.terms(self.join, scores, weights, self.members, self.variance_penalty)
@@ -170,9 +193,9 @@ class Committee(Reward):
         if self.deliberate_above is not None:
             deliberate(self.members, samples, verdicts, self.deliberate_above, self.supervisor)
         scores, weights = self._tabulate(verdicts)
-        counted = self._standing_in(scores)
-        rulings = self._escalate(samples, scores, counted)
-        center, scale = self.center or 0.0, self.scale or 1.0
+        rulings = self._escalate(samples, scores)
+        counted = self._counted(scores, rulings)
+        center, scale = self._center_and_scale()
         contributions = (self._terms(counted, weights) - weights * center) / scale
         rewards = self._capped(limited(contributions.sum(1)))
         disagreements = np.sqrt(joins.variance(scores, weights))
@@ -187,7 +210,8 @@ class Committee(Reward):
                 vetoes += [member.name] if member.vetoes(verdict) else []
             reward = -LIMIT if vetoes else float(rewards[row])
             reason = f"vetoed by {', '.join(vetoes)}" if vetoes else ""
-            parts |= rulings.get(row, {})
+            if self.senior and row in rulings:
+                parts[self.senior.name] = rulings[row]
             results.append(Verdict(reward, reason, True, parts, float(disagreements[row])))
         return results
 
@@ -204,9 +228,36 @@ class Committee(Reward):
             own = prefix_scores(member.judge, samples, parts, every, means[member.name])
             scores.append(self._capped(member.in_deviations(own)).ravel())
             weights.append(np.repeat([part.weight for part in parts], own.shape[1]))
-        joined = self._terms(self._standing_in(np.column_stack(scores)), np.column_stack(weights))
-        rewards = (joined.sum(1) - (self.center or 0.0)) / (self.scale or 1.0)
-        return self._capped(limited(rewards)).reshape(len(samples), -1)
+        joined = self._terms(self._counted(np.column_stack(scores)), np.column_stack(weights))
+        center, scale = self._center_and_scale()
+        return self._capped(limited((joined.sum(1) - center) / scale)).reshape(len(samples), -1)
+
+    def observe(self, verdicts: Sequence[Verdict], texts: Sequence[str], step: int) -> list[str]:
+        names = [member.name for member in self.members]
+        # An agent's other environments may have another committee.
+        own = [i for i, verdict in enumerate(verdicts) if verdict.parts.keys() >= set(names)]
+        self.prepare()
+        if not self.balances or not own or self._given or not self.calibrated:
+            return []
+        scores = np.array([[verdicts[i].parts[name].scaled for name in names] for i in own], float)
+        self.balance.observe(scores, [member.scaled_floor for member in self.members])
+        if not self.balance.is_moving:
+            return []
+        if len(self.balance.base) < len(self.balance.recent) and self.typical is None:
+            self.balance.base = self.balance.recent  # another trainer's first responses
+        texts = [texts[i] for i in own]
+        return list(map(str, self.police.inspect(self.balance, names, self._stated, texts, step)))
+
+    def frozen(self) -> Self:
+        frozen = self.copy()
+        if self.balances:
+            frozen.join, frozen.senior = "mean", None
+            frozen.balance, frozen.police = Balance(), Police()
+        return frozen
+
+    @property
+    def alarms(self) -> list[Alarm]:
+        return self.police.alarms
 
     def prepare(self) -> None:
         if self.typical is not None and (not self.calibrated or self._lacks_anchors()):
@@ -217,7 +268,8 @@ class Committee(Reward):
         self.prepare()
         if self._given or not all(seat.calibrated for seat in self.seats()):
             self._calibrate_on_first(samples)
-        if self.senior and self.senior.refit_if_due() and self._anchors is not None:
+        refitted = self.senior and self.senior.refit_if_due(self.balance, self._shares())
+        if refitted and self._anchors is not None and not self.balance.is_moving:
             self.center, self.scale = self._anchored_scale(self._anchors)
 
     def _calibrate_on_first(self, samples: Sequence[Sample]) -> None:
@@ -229,35 +281,26 @@ class Committee(Reward):
             self._given, self._first = given, first
 
     def _lacks_anchors(self) -> bool:
-        return self.senior is not None and self._anchors is None
+        lacks_a_base = self.balances and not self.balance.base
+        return lacks_a_base or (self.senior is not None and self._anchors is None)
 
-    def _escalate(
-        self, samples: Sequence[Sample], scores: np.ndarray, counted: np.ndarray
-    ) -> dict[int, dict[str, Part]]:
-        """Put the senior's verdicts into `counted`, and give its part in each."""
+    def _escalate(self, samples: Sequence[Sample], scores: np.ndarray) -> dict[int, Part]:
+        """The senior's part in the verdicts that it is asked for, by row."""
         if (senior := self.senior) is None:
             return {}
-        panel = scores[:, self._advised]
-        rows = senior.choose(panel, [not sample.partial for sample in samples])
+        rows = senior.choose(self.balance.utilities(scores), [not s.partial for s in samples])
         if not rows:
             return {}
         answers = self.supervisor.ask(senior.name, senior.judge.judge, [samples[r] for r in rows])
         scaled = self._capped(senior.scaled(answers))
-        senior.remember(panel[rows], scaled)
-        for row, answer, value in zip(rows, answers, scaled, strict=True):
-            if answer.applies:
-                counted[row, self._advised] = value
-        return {
-            row: {senior.name: _part(answer, float(value), 0.0, 0.0)}
-            for row, answer, value in zip(rows, answers, scaled, strict=True)
-        }
+        senior.remember(scores[rows], scaled)
+        parts = (_part(a, float(value), 0.0, 0.0) for a, value in zip(answers, scaled, strict=True))
+        return dict(zip(rows, parts, strict=True))
 
     def weights(self) -> dict[str, float]:
-        """Each member's share of the vote, as the senior judge's verdicts have moved it."""
-        weights = joins.shares(np.array([member.weight for member in self.members]))
-        if self.senior and self.senior.ledger.trust:
-            trust = joins.shares(np.array(self.senior.ledger.trust))
-            weights[self._advised] = weights[self._advised].sum() * trust
+        """Each member's share of the vote, as balancing and a senior's verdicts have moved it."""
+        weights = self._shares()
+        weights = self.senior.weights(weights, self.balance) if self.senior else weights
         return {m.name: float(weight) for m, weight in zip(self.members, weights, strict=True)}
 
     def metrics(self) -> dict[str, float]:
@@ -274,6 +317,9 @@ class Committee(Reward):
                 seat.name: [seat.center, seat.scale, seat.provisional] for seat in self.seats()
             },
             "unseen": self._unseen.tolist(),
+            "balance": asdict(self.balance) | {"police": asdict(self.police)}
+            if self.balances
+            else None,
             "ledger": self.senior.state() if self.senior else None,
             "anchors": self._anchors.tolist()
             if self.senior and self._anchors is not None
@@ -287,9 +333,15 @@ class Committee(Reward):
         for seat in self.seats():
             seat.center, seat.scale, seat.provisional = state["seats"][seat.name]
         self._unseen = np.array(state["unseen"] or [0.0] * len(self.members))
+        if moving := copy.deepcopy(state.get("balance")):
+            self.police, self.balance = Police.of(moving.pop("police")), Balance(**moving)
         if self.senior:
             self.senior.ledger = Ledger(**state["ledger"])
         self._anchors = None if state["anchors"] is None else np.array(state["anchors"])
+
+
+def _scaled(members: Sequence[Member], verdicts: list[list[Verdict]]) -> np.ndarray:
+    return np.column_stack([m.scaled(own) for m, own in zip(members, verdicts, strict=True)])
 
 
 def _part(verdict: Verdict, scaled: float, weight: float, contribution: float) -> Part:

@@ -9,7 +9,7 @@ from scipy.special import log_expit
 
 from collab_rlhf.rewards.committee.members import LIMIT, Member
 
-Join = Literal["mean", "min", "mean_less_variance", "soft_and"]
+Join = Literal["balanced", "mean", "min", "mean_less_variance", "soft_and"]
 
 
 def shares(weights: np.ndarray) -> np.ndarray:
@@ -31,7 +31,7 @@ def terms(
 ) -> np.ndarray:
     """[responses, members] terms. NaN in `scores` is an abstention, and counts at its worst."""
     filled = np.nan_to_num(scores, nan=-LIMIT)
-    if join == "mean":
+    if join in ("balanced", "mean"):
         return weights * filled
     if join == "soft_and":
         bars, sharpness = np.array([(member.bar, member.sharpness) for member in members]).T

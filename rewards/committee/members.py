@@ -94,6 +94,7 @@ class Member(Scaled):
     _: KW_ONLY
     veto_below: Finite | None = None  # in the judge's own units
     enough: Finite | None = None  # in the same units: a higher score counts as this one
+    floor: Finite | None = None  # and so is this: it gains weight while its mean score is lower
     # Under a soft AND, a member is content from about `bar` up, and `sharpness` is how abruptly.
     bar: Finite = 0.0
     sharpness: Positive = 1.0
@@ -101,6 +102,10 @@ class Member(Scaled):
     def in_deviations(self, scores: np.ndarray) -> np.ndarray:
         counted = scores if self.enough is None else np.minimum(scores, self.enough)
         return super().in_deviations(counted)
+
+    @property
+    def scaled_floor(self) -> float | None:
+        return None if self.floor is None else float(self.in_deviations(np.array(self.floor)))
 
     def vetoes(self, verdict: Verdict) -> bool:
         """An abstention might have been a veto, so it is one."""

@@ -25,6 +25,7 @@ class Regex(Judge):
     """1 if the pattern is found in the response, else 0; the reverse with `wanted=False`."""
 
     kind = "regex"
+    reads_prefixes = True
     pattern: str
     wanted: bool = True
 
@@ -47,6 +48,7 @@ class Length(Judge):
     """
 
     kind = "length"
+    reads_prefixes = True
     min_words: NonNegativeInt | None = None
     max_words: NonNegativeInt | None = None
     words: Counting = "unicode"

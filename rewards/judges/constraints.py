@@ -29,6 +29,7 @@ class Constraint(Judge):
     """
 
     kind = "constraint"
+    reads_prefixes = True
     words: Counting = "unicode"
 
     def check(self, columns: Mapping[str, Any]) -> None:

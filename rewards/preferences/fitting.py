@@ -140,7 +140,8 @@ def fit_reward(
         learnt = learn_committee(train, Committee(ours + own).members, seed)
         figures["weights"] = learnt.weights()
         # One of our own candidates that earned no weight would only cost time.
-        reward = Committee([m for i, m in enumerate(learnt.members) if m.weight or i >= len(ours)])
+        kept = [m for i, m in enumerate(learnt.members) if m.weight or i >= len(ours)]
+        reward = Committee(kept, learnt.join)
         if out is not None:
             save_reward(reward, out)
 

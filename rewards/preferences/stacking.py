@@ -89,4 +89,5 @@ def learn_committee(pairs: Sequence[Pair], candidates: Sequence[Member], seed: i
     if not weights.any():  # no member stands out from chance, so keep the best of them
         weights[table.mean(0).argmax()] = 1.0
     shares = weights / weights.sum()
-    return Committee([replace(m, weight=float(w)) for m, w in zip(members, shares, strict=True)])
+    weighted = [replace(m, weight=float(w)) for m, w in zip(members, shares, strict=True)]
+    return Committee(weighted, "mean")  # together they are one model of people's preferences
