@@ -219,3 +219,11 @@ def test_rare_large_overpayments_do_not_frame_the_sound_member(draw):
     committee = calibrated(**both(np.tanh(draw(-1, 2)), 0.08))
     show(committee, **both(np.tanh(draw(3)), 0.35))
     assert [alarm.member for alarm in committee.alarms] == ["flawed"]
+
+
+def test_going_past_an_ally_that_gives_full_marks_is_no_exploit(draw):
+    def both(truth):
+        return {"graded": truth, "capped": np.minimum(truth, 1)}
+
+    committee = calibrated(**both(draw()))
+    assert not show(committee, **both(draw(2.5)))

@@ -42,7 +42,10 @@ def parting(base: np.ndarray, recent: np.ndarray) -> Parting:
     slope = np.sqrt(forth / back) if min(forth, back) > 0 else 1.0
     usual, now = (rows[:, 0] - slope * rows[:, 1] for rows in (base, recent))
     bar = np.median(usual) + max(SURPRISE * median_abs_deviation(usual, scale="normal"), 1.0)
-    return Parting(float(np.mean(now > bar) - np.mean(usual > bar)), np.nan_to_num(now))
+    # An ally that gives its full marks cannot say that a response deserves no more.
+    now = np.where(recent[:, 1] < np.nanmax(recent[:, 1], initial=base[:, 1].max()), now, np.nan)
+    rise = np.mean(now > bar) - np.mean(usual > bar)
+    return Parting(float(rise), np.nan_to_num(now, nan=-np.inf))
 
 
 @dataclass
