@@ -194,12 +194,6 @@ class TextAgent(OnPolicyAlgorithm, AgentSettings):
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         """Per token: `advantages`, and whatever else `extra_losses` reads."""
 
-    def less_repeats(self, batch: Batch) -> Tensor:
-        """Its rewards, less the price of the bigrams that it repeats."""
-        if not self.novelty:
-            return batch.rewards
-        return batch.rewards - self.novelty * diversity.bigram_log_counts(batch.actions)
-
     @property
     def is_idle(self) -> bool:
         """No response has yet been better than another, so the policy is still the base model."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from collab_rlhf import processes
+from collab_rlhf.agents.batch import Batch
 from collab_rlhf.guards import DISTINCT_RESPONSES, Guards, distinct_2
 from collab_rlhf.tokens import PAD
 
@@ -26,6 +27,11 @@ def bigram_log_counts(responses: Tensor) -> Tensor:
     counts = Counter(pair for row in processes.gathered(own) for pair in pairwise(row))
     logs = [[0.0, *(math.log(counts[pair]) for pair in pairwise(row))] for row in own]
     return torch.tensor(logs, device=responses.device) * (responses != PAD)
+
+
+def less_repeats(batch: Batch, price: float) -> Tensor:
+    """Its rewards, less the cost of the bigrams that it repeats."""
+    return batch.rewards - price * bigram_log_counts(batch.actions) if price else batch.rewards
 
 
 class Control(NamedTuple):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from collab_rlhf.agents import advantages, kl
+from collab_rlhf.agents import advantages, diversity, kl
 from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.batch import Batch, MicroBatch
 from collab_rlhf.agents.settings import GRPOSettings
@@ -18,7 +18,8 @@ class GRPO(TextAgent):
     exploring_kl_coef = 0.03
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
-        returns = advantages.returns_by_turn(self.less_repeats(batch), batch.turns, batch.mask)
+        rewards = diversity.less_repeats(batch, self.novelty)
+        returns = advantages.returns_by_turn(rewards, batch.turns, batch.mask)
         groups = returns.view(len(returns), -1, self.group_size)
         leads = advantages.less_group_mean(groups)
         if self.scale_rewards == "batch":

@@ -7,7 +7,7 @@ from stable_baselines3.common.utils import explained_variance
 from torch import Tensor
 
 from collab_rlhf import processes
-from collab_rlhf.agents import advantages, kl
+from collab_rlhf.agents import advantages, diversity, kl
 from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.batch import Batch, MicroBatch
 from collab_rlhf.agents.micro_batches import sampled_hidden
@@ -36,7 +36,7 @@ class TextPPO(TextAgent):
         penalty = batch.log_ratios if self.kl_coef else 0.0
         if self._kl_is_dense(batch):  # KL at t is in the loss, so the reward at t has KL at t + 1
             penalty = torch.nn.functional.pad(kl.dense_at_sampling(batch)[:, 1:], (0, 1))
-        rewards = self.less_repeats(batch) - self.kl_coef * penalty
+        rewards = diversity.less_repeats(batch, self.novelty) - self.kl_coef * penalty
         values = self._values(expected, sampled_hidden(batch, self.policy.snapshot()))
         gae = advantages.gae(rewards, values, mask, self.gamma, self.gae_lambda)
         returns = (gae + values) * mask

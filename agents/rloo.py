@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from collab_rlhf.agents import advantages
+from collab_rlhf.agents import advantages, diversity
 from collab_rlhf.agents.base import TextAgent
 from collab_rlhf.agents.batch import Batch
 from collab_rlhf.agents.settings import GroupSettings
@@ -15,7 +15,8 @@ class RLOO(TextAgent):
     task_table = "rloo"
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
-        rewards = self.less_repeats(batch) - (self.kl_coef and self.kl_coef * batch.log_ratios)
+        rewards = diversity.less_repeats(batch, self.novelty)
+        rewards = rewards - (self.kl_coef and self.kl_coef * batch.log_ratios)
         returns = advantages.returns_by_turn(rewards, batch.turns, batch.mask)
         groups = returns.view(len(returns), -1, self.group_size)
         leads = advantages.less_group_mean(groups) * self.group_size / (self.group_size - 1)

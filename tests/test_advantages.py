@@ -16,9 +16,8 @@ def by_group(algorithm, rewards, size, lengths=None):
     turns = torch.arange(rewards.shape[1]).expand_as(rewards)
     mask = turns < torch.tensor(lengths or [rewards.shape[1]])[:, None]
     batch = SimpleNamespace(rewards=rewards, turns=turns * mask, mask=mask, log_ratios=0)
-    return algorithm.targets(
-        SimpleNamespace(group_size=size, kl_coef=0, scale_rewards="group"), batch
-    )["advantages"]
+    agent = SimpleNamespace(group_size=size, kl_coef=0, scale_rewards="group", novelty=0)
+    return algorithm.targets(agent, batch)["advantages"]
 
 
 def test_a_turns_reward_is_credited_to_no_later_turn():

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collab_rlhf import InputError
-from collab_rlhf.agents import advantages, kl
+from collab_rlhf.agents import advantages, diversity, kl
 from collab_rlhf.agents.batch import MicroBatch
 from collab_rlhf.episode import Prompt
 from collab_rlhf.rewards import Classifier, Committee, Constraint, Fluency, Repetition, Sample
@@ -103,7 +103,7 @@ def test_step_means_and_repeated_bigrams_by_hand():
     values = torch.tensor([[1.0, 2, 5], [2, 4, 9], [6, 9, 9]])
     centred = advantages.less_step_means(values, responses >= 0, 8)
     assert centred.tolist() == [[-2, -1, 5], [-1, 1, 0], [3, 0, 0]]
-    counts = advantages.bigram_log_counts(responses).exp()
+    counts = diversity.bigram_log_counts(responses).exp()
     np.testing.assert_allclose(counts, [[1, 2, 1], [1, 2, 1], [1, 1, 1]])
 
 

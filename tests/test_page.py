@@ -49,7 +49,7 @@ def test_the_page_stands_alone_sorts_by_any_judge_and_keeps_text_as_text(browser
 
     assert browser.title == "Did the model get better?"
     assert "the model got better" in each(".verdict", "e.textContent")[0]
-    assert len(widths := each("img", "e.naturalWidth")) == 6 and all(widths)
+    assert len(widths := each("img", "e.naturalWidth")) == 7 and all(widths)
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert each(".pairs td:nth-child(3)", "e.textContent") == [row["response"] for row in rows]
     assert HOSTILE in each("small", "e.textContent")

@@ -51,7 +51,7 @@ class Study:
         settings = RunSettings(task=task, reward=reward, seed=seed, steps=steps, eval_split="test")
         settings.eval_every = 10_000 if watched else STEPS["long"]
         folder = self.out / f"{Path(task).stem}-{length}" / training.run_name(settings)
-        if not is_run(folder) and (length, reward) == ("long", "committee"):
+        if (length, reward) == ("long", "committee"):
             self._begin_from(self.finished(task, "short", reward, seed), folder, steps)
         if is_run(folder) and (run := Run.open(folder)).settings.steps != steps:
             raise InputError(f"{folder} is of {run.settings.steps:,} steps: name a new folder.")
@@ -67,7 +67,7 @@ class Study:
 
     def _begin_from(self, short: Run, folder: Path, steps: int) -> None:
         """A short run is the start of a long one, so that much is trained once."""
-        if processes.is_main() and short.checkpoint.exists():
+        if processes.is_main() and short.checkpoint.exists() and not is_run(folder):
             with files.new_folder_at(folder) as draft:
                 shutil.copytree(short.folder, draft, dirs_exist_ok=True)
                 Run(draft, dict(short.record)).update(

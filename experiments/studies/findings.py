@@ -72,8 +72,9 @@ def _leads(arms: Arms) -> Iterator[list[str]]:
 
 def report(out: Path) -> None:
     arms: Arms = defaultdict(dict)
-    for run in (run for run in find_runs(out) if run.finished):
-        arms[run.folder.parent.name, run.settings.reward_name][run.settings.seed] = run
+    for run in find_runs(out):
+        if run.finished and (folder := run.folder.parent.name).endswith(("-short", "-long")):
+            arms[folder, run.settings.reward_name][run.settings.seed] = run
     tables = [
         (header, [[*name, *cells(list(runs.values()))] for name, runs in arms.items()])
         for header, cells in ((ARMS, _figures), (TEXTS, _texts))

@@ -237,7 +237,7 @@ class Committee(Reward):
         # An agent's other environments may have another committee.
         own = [i for i, verdict in enumerate(verdicts) if verdict.parts.keys() >= set(names)]
         self.prepare()
-        if not self.balances or not own or self._given or not self.calibrated:
+        if not self.balances or not own or self._given:
             return []
         scores = np.array([[verdicts[i].parts[name].scaled for name in names] for i in own], float)
         self.balance.observe(scores, [member.scaled_floor for member in self.members])
