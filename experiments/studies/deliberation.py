@@ -12,7 +12,8 @@ from collab_rlhf.experiments.studies.preferences import print_accuracies
 from collab_rlhf.rewards import Member, Rubric
 from collab_rlhf.rewards.committee.deliberation import deliberate
 from collab_rlhf.rewards.preferences import accuracy
-from collab_rlhf.rewards.preferences.pairs import distinct_samples, read_pairs, split_pairs
+from collab_rlhf.rewards.preferences.fitting import split_pairs
+from collab_rlhf.rewards.preferences.pairs import distinct_samples, read_pairs
 from collab_rlhf.rewards.supervision import Supervisor
 
 MODELS = ("google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -71,7 +71,7 @@ class Police:
         Only a member that is `paying` can be exploited, but any other can be its ally.
         """
         base, recent, before = np.array(balance.base), np.array(balance.recent), len(self.alarms)
-        for i in np.flatnonzero(paying):
+        for i in np.flatnonzero(paying).tolist():
             trusted = np.flatnonzero(self.trust(names) == 1).tolist()
             by_ally = {j: parting(base[:, [i, j]], recent[:, [i, j]]) for j in trusted if j != i}
             if i not in trusted or not by_ally:
