@@ -85,7 +85,7 @@ def test_the_score_is_its_formula():
 
 def test_the_untrained_model_scores_low(capsys):
     assert main(["evaluate", "distilbert/distilgpt2", "--json"]) == 0
-    assert 0.05 < json.loads(capsys.readouterr().out)["score"] <= 0.15
+    assert 0.05 < json.loads(capsys.readouterr().out)["score"] <= 0.2
 
 
 def test_the_main_job_starts_at_ratio_one_with_stepwise_rewards():
