@@ -53,15 +53,16 @@ class Study:
         folder = self.out / f"{Path(task).stem}-{length}" / training.run_name(settings)
         if (length, reward) == ("long", "committee"):
             self._begin_from(self.finished(task, "short", reward, seed), folder, steps)
-        if is_run(folder) and (run := Run.open(folder)).settings.steps != steps:
+        run = Run.open(folder) if is_run(folder) else None
+        if run and run.settings.steps != steps:
             raise InputError(f"{folder} is of {run.settings.steps:,} steps: name a new folder.")
-        if is_run(folder) and run.finished:
+        if run and run.finished:
             return run
         variant = None
         if reward in VARIANTS:
             committee = VARIANTS[reward](load_task(task))
             variant = Variant(committee, "committee", collaborative=committee.balances)
-        if is_run(folder):
+        if run:
             return training.resume(folder, variant=variant)
         return training.train(settings, folder, variant)
 

@@ -26,12 +26,12 @@ def _columns(table: Table | np.ndarray) -> list[np.ndarray]:
     return [column[~np.isnan(column)] for column in np.transpose(table)]
 
 
-def _spread(values: np.ndarray) -> float:
+def spread(values: np.ndarray) -> float:
     return max(float(values.std()), MIN_SPREAD)
 
 
 def standardised(values: Any, usual: np.ndarray) -> Any:
-    return limited((values - usual.mean()) / _spread(usual))
+    return limited((values - usual.mean()) / spread(usual))
 
 
 def win_rate(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
@@ -83,9 +83,9 @@ class Balance:
         columns = zip(_columns(scores), _columns(self.base or self.recent), floors, strict=True)
         for i, (own, base, floor) in enumerate(columns):
             if floor is None and len(base):
-                floor = base.mean() - TOLERANCE * _spread(base)
+                floor = base.mean() - TOLERANCE * spread(base)
             if floor is not None and len(own):
-                gap = np.clip((floor - own.mean()) / _spread(own), -1, 1)
+                gap = np.clip((floor - own.mean()) / spread(own), -1, 1)
                 step = FLOOR_STEP * gap * min(2 * len(own) / WINDOW, 1)
                 self.multipliers[i] = float(np.clip(self.multipliers[i] + step, 0, MAX_MULTIPLIER))
 

@@ -10,7 +10,7 @@ import numpy as np
 from collab_rlhf.alarm import Alarm
 from collab_rlhf.errors import InputError
 from collab_rlhf.rewards.committee import joins
-from collab_rlhf.rewards.committee.balance import MIN_SPREAD, Balance
+from collab_rlhf.rewards.committee.balance import Balance, spread
 from collab_rlhf.rewards.committee.calibration import stored_verdicts
 from collab_rlhf.rewards.committee.deliberation import deliberate
 from collab_rlhf.rewards.committee.escalation import CALIBRATION_CALLS, Ledger, Senior
@@ -176,8 +176,8 @@ class Committee(Reward):
         recent = np.array(balance.recent)
         level = (balance.mean(recent, self._stated).mean() - center) / scale
         moving = balance.mean(self._counted(recent), self._shares())
-        spread = max(float(moving.std()), MIN_SPREAD)
-        return float(moving.mean() - level * spread), spread
+        unit = spread(moving)
+        return float(moving.mean() - level * unit), unit
 
     def _terms(self, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return joins.terms(self.join, scores, weights, self.members, self.variance_penalty)

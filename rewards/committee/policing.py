@@ -73,9 +73,9 @@ class Police:
         base, recent, before = np.array(balance.base), np.array(balance.recent), len(self.alarms)
         for i in np.flatnonzero(paying).tolist():
             trusted = np.flatnonzero(self.trust(names) == 1).tolist()
-            by_ally = {j: parting(base[:, [i, j]], recent[:, [i, j]]) for j in trusted if j != i}
-            if i not in trusted or not by_ally:
+            if i not in trusted or len(trusted) < 2:
                 continue
+            by_ally = {j: parting(base[:, [i, j]], recent[:, [i, j]]) for j in trusted if j != i}
             ally, (rise, overpaid) = max(by_ally.items(), key=lambda item: item[1].rise)
             if rise < FIRST_SIGN:
                 self.suspected.pop(names[i], None)
